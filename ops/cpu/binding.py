@@ -1,0 +1,42 @@
+"""Calls into a compiled library with tensors and structs of 64-bit integers."""
+
+import ctypes
+import struct
+
+from torch import Tensor
+
+from ..connectome import NOT_A_PERMUTATION
+from . import build
+
+
+def integers(*values: int) -> bytes:
+    return struct.pack(f"{len(values)}q", *values)
+
+
+def images(tensor: Tensor | None) -> bytes:
+    """The `Images` struct of lanes.h. The caller keeps the tensor alive."""
+    if tensor is None:
+        return integers(*[0] * 7)
+    return integers(tensor.data_ptr(), *tensor.shape[2:], *tensor.stride())
+
+
+def call(library: str, function: str, *arguments: Tensor | bytes | float | None) -> None:
+    loaded = build.load(library)
+    if isinstance(loaded, build.BuildError):
+        raise loaded
+    status = getattr(loaded, function)(*map(_to_c, arguments))
+    if status == 1:
+        raise ValueError(NOT_A_PERMUTATION)
+    if status == 2:
+        raise MemoryError("The CPU kernel could not allocate its scratch memory.")
+
+
+def _to_c(value: Tensor | bytes | float | None) -> object:
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    return ctypes.c_double(value) if isinstance(value, float) else value
+
+
+def why_not_built(library: str) -> str | None:
+    loaded = build.load(library)
+    return str(loaded) if isinstance(loaded, build.BuildError) else None

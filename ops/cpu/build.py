@@ -1,0 +1,95 @@
+"""Compiles a C++ file of this folder at first use, and caches the shared library.
+
+The sources include no torch header and are called through ctypes. So a build takes seconds, needs
+neither ninja nor Python's headers, and serves every torch version.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+SOURCES = Path(__file__).parent
+
+# Torch's level of the instruction set: lanes in a vector, and compiler flags. Named levels, unlike
+# -march=native, let machines with different CPUs share one cache.
+_INSTRUCTION_SETS = {
+    "AVX512": (16, ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]),
+    "AVX2": (8, ["-mavx2", "-mfma"]),
+}
+LANES, _ISA_FLAGS = _INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), (4, []))
+
+
+class BuildError(RuntimeError):
+    """The kernel could not be compiled or loaded. The message names the fix."""
+
+
+def compiler_flags() -> list[str]:
+    flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-exceptions"]
+    flags += ["-shared", "-fPIC", f"-DLANES={LANES}", *_ISA_FLAGS]
+    if sys.platform == "darwin":  # Apple's compiler has no OpenMP runtime, so borrow torch's.
+        headers = Path(torch.__file__).parent / "include"
+        return [
+            *flags,
+            "-Xpreprocessor",
+            "-fopenmp",
+            f"-I{headers}",
+            "-undefined",
+            "dynamic_lookup",
+        ]
+    return [*flags, "-fopenmp"]
+
+
+def cache_folder() -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("PRCN_CACHE") or user_cache / "prcn").expanduser()
+
+
+def library_path(name: str) -> Path:
+    digest = hashlib.sha256(repr((compiler_flags(), sys.platform, platform.libc_ver())).encode())
+    for source in [SOURCES / f"{name}.cpp", *sorted(SOURCES.glob("*.h"))]:
+        digest.update(source.read_bytes())
+    return cache_folder() / f"{name}-{platform.machine()}-{digest.hexdigest()[:16]}.so"
+
+
+def _compile(name: str, target: Path) -> None:
+    compiler = os.environ.get("CXX") or "c++"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Each process builds apart and renames, so none can load half a file or wait on a dead lock.
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        built = Path(scratch, target.name)
+        command = [*shlex.split(compiler), *compiler_flags(), str(SOURCES / f"{name}.cpp")]
+        try:
+            subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            detail = getattr(error, "stderr", None) or str(error)
+            raise BuildError(
+                f"the C++ compiler '{compiler}' could not build the kernel ({detail.strip()[-500:]})"
+                ". Install g++ (apt install g++), or set CXX to a C++17 compiler with OpenMP"
+            ) from error
+        built.replace(target)
+
+
+@functools.cache
+def load(name: str) -> ctypes.CDLL | BuildError:
+    """The library, or why there is none. A failure is cached too, so it is not retried per call."""
+    path = library_path(name)
+    try:
+        if not path.exists():
+            _compile(name, path)
+        return ctypes.CDLL(str(path))
+    except BuildError as error:
+        return error
+    except OSError as error:
+        return BuildError(
+            f"the kernel cache {path.parent} cannot be used ({error}). "
+            "Empty it, or set PRCN_CACHE to a writable folder"
+        )

@@ -1,0 +1,67 @@
+"""`connectome_pool` as a torch operator: its kernels, fake kernels and autograd rule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backends import FUSED
+from .connectome import require_permutation
+from .registration import define, differentiate
+
+
+def _new_winners(x: Tensor, pool_size: int, keep_winners: bool) -> Tensor:
+    batch, maps, height, width = x.shape
+    size = (batch, maps // pool_size, height, width) if keep_winners else (0,)
+    return x.new_empty(size, dtype=torch.uint8)
+
+
+def _forward(
+    x: Tensor, connectome: Tensor, pool_size: int, outputs: int, backend: str, keep_winners: bool
+) -> tuple[Tensor, Tensor]:
+    if x.numel() == 0:
+        require_permutation(connectome)
+        return _fake_forward(x, connectome, pool_size, outputs, backend, keep_winners)
+    winners = _new_winners(x, pool_size, keep_winners)
+    kept = winners if keep_winners else None
+    return FUSED[backend].pool_forward(x, connectome, pool_size, outputs, kept).to(x.dtype), winners
+
+
+def _fake_forward(
+    x: Tensor, connectome: Tensor, pool_size: int, outputs: int, backend: str, keep_winners: bool
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], outputs, *x.shape[2:]), _new_winners(x, pool_size, keep_winners)
+
+
+def _backward(
+    grad: Tensor, connectome: Tensor, winners: Tensor, pool_size: int, backend: str
+) -> Tensor:
+    if grad.numel() == 0:
+        return _fake_backward(grad, connectome)
+    x_grad: Tensor = FUSED[backend].pool_backward(grad, connectome, pool_size, winners)
+    return x_grad.to(grad.dtype)
+
+
+def _fake_backward(grad: Tensor, connectome: Tensor, *_: Any) -> Tensor:
+    return grad.new_empty(grad.shape[0], connectome.shape[0], *grad.shape[2:])
+
+
+forward = define("connectome_pool", _forward, _fake_forward)
+backward = define("connectome_pool_backward", _backward, _fake_backward)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _x, connectome, ctx.pool_size, _outputs, ctx.backend, keep_winners = inputs
+    if not keep_winners:
+        raise RuntimeError("A backward pass needs the winners: pass keep_winners=True.")
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(connectome, output[1])
+
+
+def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 6
+    return backward(grad, *ctx.saved_tensors, ctx.pool_size, ctx.backend), *[None] * 5
+
+
+differentiate(forward, _gradients, _save, backward)

@@ -1,0 +1,38 @@
+"""Registers operators with `torch.library`."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+# A copy of this package under another name gets operators of its own, so both can be imported.
+NAMESPACE = "prcn" if __package__ == "ops" else "prcn_" + re.sub(r"\W", "_", __package__ or "")
+_library = torch.library.Library(NAMESPACE, "DEF")
+
+
+def define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Lighter per call than `torch.library.custom_op`, which counts at batch 1."""
+    schema = torch.library.infer_schema(kernel, mutates_args=())
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def differentiate(
+    operator: Any, backward: Callable[..., Any], save: Callable[..., None], backward_operator: Any
+) -> None:
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
+    torch.library.register_autograd(backward_operator, _no_second_derivative, lib=_library)
+
+
+def _no_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "The fused back ends have no second derivatives. "
+        "Use backend='reference', or set PRCN_BACKEND=reference."
+    )
+
+
+def layout_of(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
