@@ -5,6 +5,7 @@ import warnings
 from types import ModuleType
 
 import torch
+from torch import nn
 
 from . import cpu, cuda
 
@@ -60,6 +61,18 @@ def choose(backend: str, device_type: str, dtype: torch.dtype, pool_size: int) -
         advice = "Using the slower reference; backend='reference' chooses it without this warning."
         warnings.warn(f"{problem} {advice}", stacklevel=3)
     return "reference"
+
+
+def set_backend(model: nn.Module, backend: str) -> None:
+    """Switches every layer of this package in a model."""
+    require_known(backend)
+    for module in model.modules():
+        if isinstance(module, HasBackend):
+            module.backend = backend
+
+
+class HasBackend:
+    backend: str
 
 
 class BackendError(RuntimeError):

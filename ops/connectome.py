@@ -37,13 +37,13 @@ def nptn_connectome(in_channels: int, out_channels: int, G: int) -> Tensor:
 def require_indices(connectome: Tensor, maps: int) -> None:
     if connectome.dtype not in _INDEX_TYPES or connectome.shape != (maps,):
         raise ValueError(
-            f"The connectome must be a permutation of the {maps} maps: integers of shape ({maps},). "
+            f"The connectome must be a permutation of the maps: integers of shape ({maps},). "
             f"Got {connectome.dtype} of shape {tuple(connectome.shape)}."
         )
 
 
 def require_permutation(connectome: Tensor) -> None:
-    """Reading a GPU tensor stalls the host, so there it is checked once, and again if it changes."""
+    """Reading a GPU tensor stalls the host, so it is checked there only when new or changed."""
     if connectome.is_meta:
         return
     if not connectome.is_cpu:
@@ -61,5 +61,5 @@ def require_permutation(connectome: Tensor) -> None:
 
 
 def vouch_for(connectome: Tensor) -> None:
-    """Spares a layer's checked buffer further checks on a GPU, where DDP rewrites it every step."""
+    """Spares a layer's buffer further checks on a GPU, where DDP rewrites it every step."""
     _checked_versions[connectome] = _ANY_VERSION

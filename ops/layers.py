@@ -16,9 +16,10 @@ from .connectome import (
 )
 from .functional import connectome_conv2d
 from .shapes import Size2d, four_sides, pair, require_divisible, require_positive
+from .thin_conv import PoolingNetwork, ThinConv2d
 
 
-class ConnectomeConv2d(nn.Module):
+class ConnectomeConv2d(nn.Module, backends.HasBackend):
     """What PRC and NPTN layers share: a bank of depthwise filters and its permanent wiring."""
 
     connectome: Tensor
@@ -141,8 +142,12 @@ class PRCConv2d(ConnectomeConv2d):
             pooled_channels=out_channels if mix == "mean" else units,
             backend=backend,
         )
-        self.mix = nn.Conv2d(units, out_channels, 1, bias=bias) if mix == "conv" else None
-        self.pooling_net = pooling_network(out_channels, bias) if pooling_net else None
+        self.mix = (
+            ThinConv2d(units, out_channels, 1, bias=bias, backend=backend)
+            if mix == "conv"
+            else None
+        )
+        self.pooling_net = PoolingNetwork(out_channels, bias, backend) if pooling_net else None
         self.to(device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -183,11 +188,3 @@ class NPTNConv2d(ConnectomeConv2d):
             backend=backend,
         )
         self.to(device=device, dtype=dtype)
-
-
-def pooling_network(channels: int, bias: bool = True) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(channels, channels, 1, bias=bias),
-        nn.PReLU(),
-        nn.Conv2d(channels, channels, 1, bias=bias),
-    )

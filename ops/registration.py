@@ -24,10 +24,10 @@ def differentiate(
     operator: Any, backward: Callable[..., Any], save: Callable[..., None], backward_operator: Any
 ) -> None:
     torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
-    torch.library.register_autograd(backward_operator, _no_second_derivative, lib=_library)
+    torch.library.register_autograd(backward_operator, refuse_second_derivative, lib=_library)
 
 
-def _no_second_derivative(*_: Any) -> NoReturn:
+def refuse_second_derivative(*_: Any) -> NoReturn:
     raise RuntimeError(
         "The fused back ends have no second derivatives. "
         "Use backend='reference', or set PRCN_BACKEND=reference."

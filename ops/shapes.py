@@ -126,7 +126,7 @@ def output_count(maps: int, pool_size: int, out_channels: int | None) -> int:
 
 
 def require_divisible(maps_per_g: int, G: int, CMP: int, outputs: int | None) -> None:
-    """Refuses a layer whose `maps_per_g·G` maps do not fill pools of CMP, equally for each output."""
+    """Refuses `maps_per_g·G` maps that do not fill pools of CMP, equally for each output."""
     require_positive(G=G, CMP=CMP)
     maps, means = maps_per_g * G, outputs or 1
     if maps % (CMP * means) == 0:

@@ -34,7 +34,7 @@ class BuildError(RuntimeError):
 
 def compiler_flags() -> list[str]:
     flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-exceptions"]
-    flags += ["-shared", "-fPIC", f"-DLANES={LANES}", *_ISA_FLAGS]
+    flags += ["-fno-trapping-math", "-shared", "-fPIC", f"-DLANES={LANES}", *_ISA_FLAGS]
     if sys.platform == "darwin":  # Apple's compiler has no OpenMP runtime, so borrow torch's.
         headers = Path(torch.__file__).parent / "include"
         return [
@@ -72,7 +72,7 @@ def _compile(name: str, target: Path) -> None:
         except (OSError, subprocess.CalledProcessError) as error:
             detail = getattr(error, "stderr", None) or str(error)
             raise BuildError(
-                f"the C++ compiler '{compiler}' could not build the kernel ({detail.strip()[-500:]})"
+                f"the compiler '{compiler}' could not build the kernel ({detail.strip()[-500:]})"
                 ". Install g++ (apt install g++), or set CXX to a C++17 compiler with OpenMP"
             ) from error
         built.replace(target)

@@ -82,15 +82,17 @@ INLINE void add_filter_row(vec (&sums)[TILE], const vec* pixels, const float* we
   if constexpr (KW == 0) {
     for (i64 kx = 0; kx < kernel_w; kx++) {
       vec weight = splat(weights[kx]);
-      UNROLL for (int t = 0; t < TILE; t++) sums[t] += weight * pixels[t * stride + kx * dilation];
+      UNROLL for (int t = 0; t < TILE; t++)
+        sums[t] += weight * pixels[t * stride + kx * dilation];
     }
   } else {
     vec row[KW];
-    UNROLL for (int kx = 0; kx < KW; kx++) row[kx] = splat(weights[kx]);
+    UNROLL for (int kx = 0; kx < KW; kx++)
+      row[kx] = splat(weights[kx]);
     UNROLL for (int x = 0; x < TILE + KW - 1; x++) {
       vec pixel = in_register(pixels[x]);
-      UNROLL for (int kx = KW - 1; kx >= 0; kx--) if (x - kx >= 0 && x - kx < TILE) sums[x - kx] +=
-          row[kx] * pixel;
+      UNROLL for (int kx = KW - 1; kx >= 0; kx--)
+        if (x - kx >= 0 && x - kx < TILE) sums[x - kx] += row[kx] * pixel;
     }
   }
 }

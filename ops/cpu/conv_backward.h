@@ -36,12 +36,14 @@ template <int KH, int KW, int STEP>
 INLINE void add_products(vec (&sums)[KH][KW], const vec* grads, const vec* pixels,
                          i64 pixel_pitch) {
   vec grad[STEP];
-  UNROLL for (int i = 0; i < STEP; i++) grad[i] = in_register(grads[i]);
-  UNROLL for (int x = 0; x < STEP + KW - 1; x++) UNROLL for (int ky = 0; ky < KH; ky++) {
-    vec pixel = in_register(pixels[ky * pixel_pitch + x]);
-    UNROLL for (int i = 0; i < STEP; i++) if (x - i >= 0 && x - i < KW) sums[ky][x - i] +=
-        grad[i] * pixel;
-  }
+  UNROLL for (int i = 0; i < STEP; i++)
+    grad[i] = in_register(grads[i]);
+  UNROLL for (int x = 0; x < STEP + KW - 1; x++) /*UN*/
+    for (int ky = 0; ky < KH; ky++) {
+      vec pixel = in_register(pixels[ky * pixel_pitch + x]);
+      UNROLL for (int i = 0; i < STEP; i++)
+        if (x - i >= 0 && x - i < KW) sums[ky][x - i] += grad[i] * pixel;
+    }
 }
 
 // The gradient of KH rows of one filter, at stride 1 along the row.
@@ -57,8 +59,8 @@ __attribute__((noinline)) void filter_rows_gradient(const Conv& s, const MapBloc
       add_products<KH, KW, 3>(sums, grads + x, pixels + x, pixel_pitch);
     for (; x < width; x++) add_products<KH, KW, 1>(sums, grads + x, pixels + x, pixel_pitch);
   }
-  UNROLL for (int ky = 0; ky < KH; ky++) UNROLL for (int kx = 0; kx < KW; kx++)
-      filter_grad[ky * KW + kx] += sum_lanes(sums[ky][kx]);
+  UNROLL for (int ky = 0; ky < KH; ky++) /*UN*/
+    for (int kx = 0; kx < KW; kx++) filter_grad[ky * KW + kx] += sum_lanes(sums[ky][kx]);
 }
 
 // Takes as many filter rows at a time as the registers hold.
@@ -82,9 +84,8 @@ inline void general_filter_gradient(const Conv& s, const MapBlock& map, const ve
         const vec* pixels =
             input + (y * s.stride_h + ky * s.dilation_h) * s.padded_w + kx * s.dilation_w;
         i64 x = 0;
-        for (; x + 4 <= width; x += 4)
-          UNROLL for (int i = 0; i < 4; i++) sums[i] +=
-              grads[(x + i) * stride] * pixels[(x + i) * stride];
+        for (; x + 4 <= width; x += 4) UNROLL for (int i = 0; i < 4; i++)
+            sums[i] += grads[(x + i) * stride] * pixels[(x + i) * stride];
         for (; x < width; x++) sums[0] += grads[x * stride] * pixels[x * stride];
       }
       *filter_grad++ += sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
@@ -113,14 +114,16 @@ __attribute__((noinline)) void input_gradient_tile(const Conv& s, const InputBlo
   for (i64 y = 0; y < block.rows; y++) {
     vec* input_grad = block.input_grad + y * block.width + x;
     vec sums[TILE];
-    UNROLL for (int t = 0; t < TILE; t++) sums[t] = input_grad[t];
+    UNROLL for (int t = 0; t < TILE; t++)
+      sums[t] = input_grad[t];
     for (i64 i = block.starts[y]; i < block.starts[y + 1]; i++) {
       const vec* grads = block.grads + block.pairs[i].grads + x;
       const float* weights = block.mirrored_filters + block.pairs[i].weights;
       for (i64 f = 0; f < block.count; f++, grads += block.plane_pitch, weights += taps)
         add_filter_row<KW>(sums, grads, weights, kernel_w, 1, dilation);
     }
-    UNROLL for (int t = 0; t < TILE; t++) input_grad[t] = sums[t];
+    UNROLL for (int t = 0; t < TILE; t++)
+      input_grad[t] = sums[t];
   }
 }
 

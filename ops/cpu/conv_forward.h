@@ -30,7 +30,8 @@ __attribute__((noinline)) void pool_tile(const Conv& conv, const UnitBlock unit,
     for (int slot = 0; slot < s.pool_size; slot++) {
       const Wire& wire = unit.wires[slot];
       vec map[TILE];
-      UNROLL for (int t = 0; t < TILE; t++) map[t] = splat(wire.bias);
+      UNROLL for (int t = 0; t < TILE; t++)
+        map[t] = splat(wire.bias);
       i64 ky = 0;
       do
         add_filter_row<KW>(map, corner + wire.plane + ky * s.dilation_h * s.padded_w,
@@ -38,7 +39,8 @@ __attribute__((noinline)) void pool_tile(const Conv& conv, const UnitBlock unit,
                            s.dilation_w);
       while (++ky < s.kernel_h);
       if (slot == 0) {
-        UNROLL for (int t = 0; t < TILE; t++) best[t] = map[t], winner[t] = ivec{};
+        UNROLL for (int t = 0; t < TILE; t++)
+          best[t] = map[t], winner[t] = ivec{};
         continue;
       }
       UNROLL for (int t = 0; t < TILE; t++) {
@@ -52,13 +54,15 @@ __attribute__((noinline)) void pool_tile(const Conv& conv, const UnitBlock unit,
     const i64 pixel = y * s.out_w + x;
     vec* output = unit.output + pixel;
     if (unit.first_of_output) {
-      UNROLL for (int t = 0; t < TILE; t++) output[t] = best[t];
+      UNROLL for (int t = 0; t < TILE; t++)
+        output[t] = best[t];
     } else {
-      UNROLL for (int t = 0; t < TILE; t++) output[t] += best[t];
+      UNROLL for (int t = 0; t < TILE; t++)
+        output[t] += best[t];
     }
     if (unit.winners) {
       UNROLL for (int t = 0; t < TILE; t++)
-          store_bytes(unit.winners + (pixel + t) * LANES, winner[t]);
+        store_bytes(unit.winners + (pixel + t) * LANES, winner[t]);
     }
   }
 }

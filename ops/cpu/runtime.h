@@ -23,6 +23,13 @@ void parallel_for(i64 tasks, i64 threads, Work work) {
   for (i64 task = 0; task < tasks; task++) work(task, omp_get_thread_num());
 }
 
+// The same for many small tasks of equal size: each thread takes one run of them.
+template <class Work>
+void parallel_for_even(i64 tasks, i64 threads, Work work) {
+#pragma omp parallel for schedule(static) num_threads(threads) if (tasks > 1)
+  for (i64 task = 0; task < tasks; task++) work(task, omp_get_thread_num());
+}
+
 struct Range {
   i64 begin, end;
   i64 size() const { return end - begin; }

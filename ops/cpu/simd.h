@@ -73,7 +73,8 @@ INLINE ivec load_bytes(const uint8_t* from) {
   return (ivec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
 #else
   ivec values;
-  UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = from[lane];
+  UNROLL for (int lane = 0; lane < LANES; lane++)
+    values[lane] = from[lane];
   return values;
 #endif
 }
@@ -82,7 +83,8 @@ INLINE float sum_lanes(vec value) {
   quad parts[LANES / 4];
   memcpy(parts, &value, sizeof value);
   quad sum = parts[0];
-  UNROLL for (int part = 1; part < LANES / 4; part++) sum += parts[part];
+  UNROLL for (int part = 1; part < LANES / 4; part++)
+    sum += parts[part];
   sum += SHUFFLE(sum, sum, 2, 3, 0, 1);
   return sum[0] + sum[1];
 }

@@ -29,12 +29,14 @@ DEVICE bool inside(int index, int size) { return (unsigned)index < (unsigned)siz
 // KW pixels of an input row, with zeros for the padding.
 DEVICE void load_row(const Element* __restrict__ plane, int y, int left, int height, int width,
                      float (&row)[KW]) {
-  UNROLL for (int kx = 0; kx < KW; kx++) row[kx] =
-      inside(y, height) && inside(left + kx, width) ? widen(plane[y * width + left + kx]) : 0.f;
+  UNROLL for (int kx = 0; kx < KW; kx++)
+    row[kx] =
+        inside(y, height) && inside(left + kx, width) ? widen(plane[y * width + left + kx]) : 0.f;
 }
 
 DEVICE void load_filter(const Element* __restrict__ weight, int map, float (&filter)[TAPS]) {
-  UNROLL for (int tap = 0; tap < TAPS; tap++) filter[tap] = widen(weight[(i64)map * TAPS + tap]);
+  UNROLL for (int tap = 0; tap < TAPS; tap++)
+    filter[tap] = widen(weight[(i64)map * TAPS + tap]);
 }
 
 // The warps of a block make different outputs from the same columns, so they share the input in L1.
@@ -63,16 +65,17 @@ extern "C" __global__ void conv_forward(const Element* __restrict__ x,
       const float offset = bias ? widen(bias[map]) : 0.f;
       float filter[TAPS], value[ROWS];
       load_filter(weight, map, filter);
-      UNROLL for (int r = 0; r < ROWS; r++) value[r] = offset;
+      UNROLL for (int r = 0; r < ROWS; r++)
+        value[r] = offset;
       UNROLL for (int y = 0; y < WINDOW_ROWS; y++) {
         float row[KW];
         load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
-        UNROLL for (int ky = 0; ky < KH; ky++) if (inside(y - ky, ROWS))
-            UNROLL for (int kx = 0; kx < KW; kx++) value[y - ky] += filter[ky * KW + kx] * row[kx];
+        UNROLL for (int ky = 0; ky < KH; ky++)
+          if (inside(y - ky, ROWS)) UNROLL for (int kx = 0; kx < KW; kx++)
+              value[y - ky] += filter[ky * KW + kx] * row[kx];
       }
-      UNROLL for (int r = 0; r < ROWS; r++) if (slot == 0 || beats(value[r], best[r]))
-          best[r] = value[r],
-          winner[r] = slot;
+      UNROLL for (int r = 0; r < ROWS; r++)
+        if (slot == 0 || beats(value[r], best[r])) best[r] = value[r], winner[r] = slot;
     }
     const i64 first = ((i64)column.image * units + unit) * out_pixels + corner;
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -81,8 +84,8 @@ extern "C" __global__ void conv_forward(const Element* __restrict__ x,
     }
   }
   Element* to = out + ((i64)column.image * outputs + output) * out_pixels + corner;
-  UNROLL for (int r = 0; r < ROWS; r++) if (column.top + r < out_h)
-      narrow(sum[r] / per_output, to[r * out_w]);
+  UNROLL for (int r = 0; r < ROWS; r++)
+    if (column.top + r < out_h) narrow(sum[r] / per_output, to[r * out_w]);
 }
 
 // Finds each map's place in the connectome.
@@ -141,12 +144,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       load_filter(weight, map, filter);
       MapGradient(places[map], maps, pool_size, outputs, out_h, out_w)
           .load(grad, winners, column.image, column.top + pad_top - (KH - 1), column.x, values);
-      UNROLL for (int ky = 0; ky < KH; ky++) UNROLL for (int kx = 0; kx < KW; kx++)
-          UNROLL for (int r = 0; r < ROWS; r++) sent[kx][r] +=
-          filter[ky * KW + kx] * values[r + KH - 1 - ky];
+      UNROLL for (int ky = 0; ky < KH; ky++) /*UN*/
+        for (int kx = 0; kx < KW; kx++) UNROLL for (int r = 0; r < ROWS; r++)
+            sent[kx][r] += filter[ky * KW + kx] * values[r + KH - 1 - ky];
     }
-  UNROLL for (int kx = 0; kx < KW; kx++) UNROLL for (int r = 0; r < ROWS; r++)
-      exchange[kx][r][thread] = sent[kx][r];
+  UNROLL for (int kx = 0; kx < KW; kx++) /*UN*/
+    for (int r = 0; r < ROWS; r++) exchange[kx][r][thread] = sent[kx][r];
   __syncthreads();
 
   if (!exists || column.x >= width || thread < lead || thread >= THREADS - pad_left) return;
@@ -154,8 +157,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Element* plane = x_grad + ((i64)column.image * channels + channel) * (height * width);
   UNROLL for (int r = 0; r < ROWS; r++) {
     float sum = 0;
-    UNROLL for (int kx = 0; kx < KW; kx++) if (inside(column.x + pad_left - kx, out_w)) sum +=
-        exchange[kx][r][thread + pad_left - kx];
+    UNROLL for (int kx = 0; kx < KW; kx++)
+      if (inside(column.x + pad_left - kx, out_w)) sum += exchange[kx][r][thread + pad_left - kx];
     if (column.top + r < height)
       narrow(sum / per_output, plane[(column.top + r) * width + column.x]);
   }
@@ -176,8 +179,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             count = min(FILTERS_AT_ONCE, filters - first_filter);
   MapGradient sources[FILTERS_AT_ONCE];
   UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)  // a short last set repeats its last filter
-      sources[f] = MapGradient(places[first_map + min(f, count - 1)], maps, pool_size, outputs,
-                               out_h, out_w);
+    sources[f] =
+        MapGradient(places[first_map + min(f, count - 1)], maps, pool_size, outputs, out_h, out_w);
 
   float own[FILTERS_AT_ONCE][TAPS + 1] = {};
   for (Index number = (Index)blockIdx.y * THREADS + threadIdx.x;;
@@ -188,18 +191,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     float values[FILTERS_AT_ONCE][ROWS];
     UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++) {
       sources[f].load(grad, winners, column.image, column.top, column.x, values[f]);
-      UNROLL for (int r = 0; r < ROWS; r++) own[f][TAPS] += values[f][r];
+      UNROLL for (int r = 0; r < ROWS; r++)
+        own[f][TAPS] += values[f][r];
     }
     UNROLL for (int y = 0; y < WINDOW_ROWS; y++) {
       float row[KW];
       load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
-      UNROLL for (int ky = 0; ky < KH; ky++) if (inside(y - ky, ROWS))
-          UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++) UNROLL for (int kx = 0; kx < KW; kx++)
-              own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
+      UNROLL for (int ky = 0; ky < KH; ky++)
+        if (inside(y - ky, ROWS)) UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++) /*UN*/
+            for (int kx = 0; kx < KW; kx++) own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
     }
   }
-  UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++) UNROLL for (int tap = 0; tap <= TAPS; tap++)
-      partial[f * (TAPS + 1) + tap][threadIdx.x] = own[f][tap];
+  UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++) /*UN*/
+    for (int tap = 0; tap <= TAPS; tap++) partial[f * (TAPS + 1) + tap][threadIdx.x] = own[f][tap];
   __syncthreads();
 
   if ((int)threadIdx.x >= count * (TAPS + 1)) return;

@@ -25,8 +25,8 @@ struct Place {
     return reinterpret_cast<const Run<T>*>(start)[run];
 #else
     Run<T> values = {};
-    UNROLL for (int i = 0; i < RUN; i++) if (run + i * runs < pixels) values.at[i] =
-        start[run + i * runs];
+    UNROLL for (int i = 0; i < RUN; i++)
+      if (run + i * runs < pixels) values.at[i] = start[run + i * runs];
     return values;
 #endif
   }
@@ -37,8 +37,8 @@ struct Place {
 #if WIDE
     reinterpret_cast<Run<T>*>(start)[run] = values;
 #else
-    UNROLL for (int i = 0; i < RUN; i++) if (run + i * runs < pixels) start[run + i * runs] =
-        values.at[i];
+    UNROLL for (int i = 0; i < RUN; i++)
+      if (run + i * runs < pixels) start[run + i * runs] = values.at[i];
 #endif
   }
 };
@@ -69,11 +69,13 @@ extern "C" __global__ void pool_forward(const Element* __restrict__ x,
         if (slot == 0 || beats(value, best[i])) best[i] = value, winner.at[i] = slot;
       }
     }
-    UNROLL for (int i = 0; i < RUN; i++) sum[i] += best[i];
+    UNROLL for (int i = 0; i < RUN; i++)
+      sum[i] += best[i];
     if (winners) place.store(winners, (i64)image * units + unit, winner);
   }
   Run<Element> mean;
-  UNROLL for (int i = 0; i < RUN; i++) narrow(sum[i] / per_output, mean.at[i]);
+  UNROLL for (int i = 0; i < RUN; i++)
+    narrow(sum[i] / per_output, mean.at[i]);
   place.store(out, place.plane, mean);
 }
 
@@ -91,11 +93,12 @@ extern "C" __global__ void pool_backward(const Element* __restrict__ grad,
 
   Run<Element> share = place.load(grad, (i64)image * outputs + unit / per_output);
   const Run<u8> winner = place.load(winners, place.plane);
-  UNROLL for (int i = 0; i < RUN; i++) narrow(widen(share.at[i]) / per_output, share.at[i]);
+  UNROLL for (int i = 0; i < RUN; i++)
+    narrow(widen(share.at[i]) / per_output, share.at[i]);
   for (int slot = 0; slot < pool_size; slot++) {
     Run<Element> routed;
-    UNROLL for (int i = 0; i < RUN; i++) routed.at[i] =
-        winner.at[i] == slot ? share.at[i] : Element{};
+    UNROLL for (int i = 0; i < RUN; i++)
+      routed.at[i] = winner.at[i] == slot ? share.at[i] : Element{};
     place.store(x_grad, (i64)image * maps + within(connectome[unit * pool_size + slot], maps),
                 routed);
   }

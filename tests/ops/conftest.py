@@ -23,7 +23,7 @@ def open_target(name):
         with emulated_cuda():
             yield Target("cuda", "cpu")
     elif name == "cuda":
-        # TF32 and FFT convolutions are not exact on whole numbers, and fall-back shapes use torch's.
+        # Fall-back shapes use torch's convolution, and cuDNN's is not exact on whole numbers.
         with torch.backends.cudnn.flags(enabled=False):
             yield Target("cuda", "cuda")
     else:
