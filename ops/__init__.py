@@ -1,6 +1,15 @@
 """The PRC-NPTN operation and layers. Needs torch alone, and can be copied under any name."""
 
+from .backends import set_backend
+from .convert import convert
 from .functional import connectome_conv2d, connectome_pool
 from .layers import NPTNConv2d, PRCConv2d
 
-__all__ = ["NPTNConv2d", "PRCConv2d", "connectome_conv2d", "connectome_pool"]
+__all__ = [
+    "NPTNConv2d",
+    "PRCConv2d",
+    "connectome_conv2d",
+    "connectome_pool",
+    "convert",
+    "set_backend",
+]

@@ -1,0 +1,17 @@
+# ConvNet C (1x1) on ETH-80, with the paper's recipe.
+model:
+  backbone:
+    class_path: lightning_modules.backbones.ConvNet
+    init_args:
+      widths: [12, 24, 48, 64, 128]
+      pointwise: true
+  optimizer: adam
+  lr: 0.01
+  lr_drops: [0.5, 0.75]
+data:
+  class_path: datamodules.ETH80
+  init_args:
+    batch_size: 64
+    protocol: random
+trainer:
+  max_epochs: 100

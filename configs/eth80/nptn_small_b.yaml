@@ -1,0 +1,18 @@
+# NPTN-small B (3) on ETH-80, with the paper's recipe.
+model:
+  backbone:
+    class_path: lightning_modules.backbones.NPTN
+    init_args:
+      G: 3
+      widths: [12, 8, 24, 48]
+      hidden: [300, 200]
+  optimizer: adam
+  lr: 0.01
+  lr_drops: [0.5, 0.75]
+data:
+  class_path: datamodules.ETH80
+  init_args:
+    batch_size: 64
+    protocol: random
+trainer:
+  max_epochs: 100

@@ -1,0 +1,20 @@
+# ConvNet (36) on MNIST, with the paper's recipe.
+model:
+  backbone:
+    class_path: lightning_modules.backbones.MNISTConvNet
+    init_args:
+      width: 36
+  optimizer: sgd
+  lr: 0.1
+  momentum: 0.9
+  weight_decay: 1.0e-5
+  lr_drops: [0.5, 0.75]
+data:
+  class_path: datamodules.MNIST
+  init_args:
+    batch_size: 64
+    rotation: 0
+    shift: 0
+trainer:
+  max_epochs: 300
+  gradient_clip_val: 1.0

@@ -1,0 +1,20 @@
+# PRC-NPTN (12, 3) on 5,000 rotated digits that need no download.
+model:
+  backbone:
+    class_path: lightning_modules.backbones.MNISTPRC
+    init_args:
+      G: 3
+  optimizer: sgd
+  lr: 0.1
+  momentum: 0.9
+  weight_decay: 1.0e-5
+  lr_drops: [0.5, 0.75]
+data:
+  class_path: datamodules.MNISTSample
+  init_args:
+    batch_size: 64
+    rotation: 45
+trainer:
+  max_epochs: 12
+  gradient_clip_val: 1.0
+  devices: 1

@@ -1,0 +1,26 @@
+# Rotations and shifts growing together, on the paper's schedule. It compares models and picks nothing.
+program: train.py
+method: grid
+metric:
+  name: test_accuracy
+  goal: maximize
+command: ["${env}", "${interpreter}", "${program}", fit, "${args}"]
+parameters:
+  config:
+    values:
+      - mnist/convnet
+      - mnist/convnet_fc
+      - mnist/convnet_512
+      - mnist/nptn
+      - mnist/prc
+      - mnist/prc_identity
+  data:
+    values:
+      - {rotation: 0, shift: 0}
+      - {rotation: 30, shift: 4}
+      - {rotation: 60, shift: 8}
+      - {rotation: 90, shift: 12}
+  seed_everything:
+    values: [0, 1, 2, 3, 4]
+  wandb:
+    value: true

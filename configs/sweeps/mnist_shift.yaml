@@ -1,0 +1,22 @@
+# Growing shifts, on the paper's schedule. It compares models and picks nothing.
+program: train.py
+method: grid
+metric:
+  name: test_accuracy
+  goal: maximize
+command: ["${env}", "${interpreter}", "${program}", fit, "${args}"]
+parameters:
+  config:
+    values:
+      - mnist/convnet
+      - mnist/convnet_fc
+      - mnist/convnet_512
+      - mnist/nptn
+      - mnist/prc
+      - mnist/prc_identity
+  data.shift:
+    values: [0, 4, 8, 12]
+  seed_everything:
+    values: [0, 1, 2, 3, 4]
+  wandb:
+    value: true

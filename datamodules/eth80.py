@@ -1,0 +1,126 @@
+"""ETH-80 (Leibe and Schiele): 8 classes of 10 objects, each seen from 41 viewpoints."""
+
+import re
+from collections import Counter
+from pathlib import Path, PurePath
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .base import ImageDataModule, hold_out, split
+from .batches import generator_for
+from .download import download
+from .files import archives_in, files_under, read_files
+from .image_sets import ImageSet, MemorySet
+from .images import is_image, read_image
+
+CLASSES = ("apple", "car", "cow", "cup", "dog", "horse", "pear", "tomato")
+OBJECTS, VIEWPOINTS = 10, 41
+TOTAL = len(CLASSES) * OBJECTS * VIEWPOINTS
+TEST_IMAGES, FIRST_TEST_OBJECT = 980, 8
+_NAME = re.compile(rf"({'|'.join(CLASSES)})(10|0?[1-9])-(\d{{3}})-(\d{{3}})", re.IGNORECASE)
+
+
+class View(NamedTuple):
+    label: int
+    object: int
+    viewpoint: int  # elevation · 1000 + azimuth
+
+
+def parse_name(path: PurePath) -> View | None:
+    """None for masks, whose names end in -map, and for anything else that is not a view."""
+    match = _NAME.fullmatch(path.stem)
+    if not match or not is_image(path) or path.parent.name == "maps":
+        return None
+    return View(CLASSES.index(match[1].lower()), int(match[2]), int(match[3] + match[4]))
+
+
+def read_views(source: Path, size: int) -> dict[View, Tensor]:
+    images, paths = {}, dict[View, PurePath]()
+    for path, file in read_files(source, parse_name):
+        view = parse_name(path)
+        assert view is not None
+        if paths.setdefault(view, path) != path:
+            raise ValueError(
+                f"{paths[view]} and {path} are one view. Point --data.root at one copy."
+            )
+        images[view] = read_image(file, 3, size, name=path)
+    counts = Counter((view.label, view.object) for view in images)
+    wrong = [
+        f"{name}{number} has {counts[label, number]}"
+        for label, name in enumerate(CLASSES)
+        for number in range(1, OBJECTS + 1)
+        if counts[label, number] != VIEWPOINTS
+    ]
+    if wrong:
+        raise ValueError(
+            f"ETH-80 in {source} is incomplete: {len(images):,} of {TOTAL:,} views. Each object "
+            f"needs {VIEWPOINTS}, but {', '.join(wrong[:8])}{', ...' * (len(wrong) > 8)}. "
+            "Unpack or fetch it again."
+        )
+    return dict(sorted(images.items()))
+
+
+class ETH80(ImageDataModule):
+    """ETH-80 from its archive or an unpacked folder.
+
+    Args:
+        protocol: What is held out for testing. `random`: 980 images, as in the paper. `objects`:
+            objects 8 to 10 of each class. `views`: 12 of the 41 viewpoints.
+        size: Images are scaled to this many pixels square.
+        url: The archive that is downloaded if `root` holds none.
+    """
+
+    classes = CLASSES
+    channels = 3
+
+    def __init__(
+        self,
+        root: str | None = None,
+        *,
+        protocol: Literal["random", "objects", "views"] = "random",
+        size: int = 50,
+        url: str = "http://datasets.d2.mpi-inf.mpg.de/eth80/eth80-cropped256.tgz",
+        **kwargs: Any,
+    ) -> None:
+        if protocol not in ("random", "objects", "views"):
+            raise ValueError(f"data.protocol must be random, objects or views, got {protocol!r}.")
+        if size < 1:
+            raise ValueError(f"data.size must be at least 1, got {size}.")
+        self.size = size
+        super().__init__(root, **kwargs)
+        self.protocol, self.url = protocol, url
+
+    def _source(self) -> Path | None:
+        unpacked = sum(parse_name(path) is not None for path in files_under(self.root))
+        archives = archives_in(self.root, "eth")
+        if archives and unpacked != TOTAL:
+            return archives[0]
+        return self.root if unpacked else None
+
+    def prepare_data(self) -> None:
+        if self._source() is None:
+            by_hand = (
+                f"Put eth80-cropped256.tgz or eth80-cropped-close128.tgz in {self.root}, "
+                "or point --data.root at the archive or its unpacked folder."
+            )
+            download(self.url, self.root / "eth80.tgz", lambda file: read_views(file, 1), by_hand)
+
+    def load(self) -> dict[str, ImageSet]:
+        views = read_views(self._source() or self.root, self.size)
+        labels, objects, viewpoints = torch.tensor(list(views)).unbind(1)
+        groups = {"random": torch.arange(TOTAL), "objects": objects, "views": viewpoints}[
+            self.protocol
+        ]
+        if self.protocol == "objects":
+            held = objects >= FIRST_TEST_OBJECT
+        else:
+            held = hold_out(groups, TEST_IMAGES / TOTAL, generator_for("split", self.seed))
+        self._training_groups = groups[~held]
+        train, test = split(MemorySet(torch.stack(list(views.values())), labels), held)
+        return {"train": train, "test": test}
+
+    def validation_groups(self, count: int) -> Tensor:
+        """Validation holds out the same kind of thing as the test does."""
+        return self._training_groups

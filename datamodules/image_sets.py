@@ -1,0 +1,75 @@
+"""Labelled uint8 images, held in memory or read from disk a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .images import read_image
+
+
+@dataclass
+class MemorySet:
+    images: Tensor
+    labels: Tensor
+
+    def subset(self, indices: Tensor) -> "MemorySet":
+        return MemorySet(self.images[indices], self.labels[indices])
+
+    def read(self, order: Tensor, sizes: list[int], device: torch.device) -> Iterator[Tensor]:
+        self.images = self.images.to(device)  # moved once, and kept there
+        for indices in order.to(device).split(sizes):
+            yield self.images.index_select(0, indices)
+
+
+@dataclass
+class DiskSet:
+    paths: Sequence[str]
+    labels: Tensor
+    channels: int
+    size: int
+
+    def subset(self, indices: Tensor) -> "DiskSet":
+        return replace(
+            self, paths=[self.paths[i] for i in indices.tolist()], labels=self.labels[indices]
+        )
+
+    def read(self, order: Tensor, sizes: list[int], device: torch.device) -> Iterator[Tensor]:
+        """Decodes the next batch while the current one is in use."""
+
+        def decode(index: int) -> Tensor:
+            return read_image(Path(self.paths[index]), self.channels, self.size)
+
+        with ThreadPoolExecutor(max(2, torch.get_num_threads())) as pool:
+            queued = (pool.map(decode, indices.tolist()) for indices in order.split(sizes))
+            upcoming = next(queued, None)
+            while upcoming is not None:
+                current, upcoming = upcoming, next(queued, None)
+                images = list(current)
+                nothing = torch.empty(0, self.channels, self.size, self.size, dtype=torch.uint8)
+                yield (torch.stack(images) if images else nothing).to(device)
+
+
+ImageSet = MemorySet | DiskSet
+
+
+def read_through(images: ImageSet, batch_size: int = 256) -> Iterator[Tensor]:
+    order = torch.arange(len(images.labels))
+    return images.read(order, [len(part) for part in order.split(batch_size)], torch.device("cpu"))
+
+
+def channel_statistics(images: ImageSet) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and standard deviation on the 0 to 1 scale, from exact counts."""
+    counts = torch.zeros(1, 256, dtype=torch.int64)
+    for batch in read_through(images):
+        counts = counts + torch.stack(
+            [c.flatten().bincount(minlength=256) for c in batch.unbind(1)]
+        )
+    levels = torch.arange(256, dtype=torch.float64) / 255
+    shares = counts.double() / counts.sum(1, keepdim=True)
+    mean = shares @ levels
+    deviation = (shares * (levels - mean[:, None]) ** 2).sum(1).sqrt()
+    return mean.float(), torch.where(deviation > 1e-6, deviation, 1).float()

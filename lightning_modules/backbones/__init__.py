@@ -1,0 +1,20 @@
+"""Networks from normalised images to logits. The command line fills in channels and classes."""
+
+from .base import Backbone
+from .densenet import DenseNet, DenseNetPRC
+from .mnist import MNISTNPTN, MNISTPRC, MNISTConvNet
+from .stack import NPTN, ConvNet, PRCNet
+from .torchvision_models import Torchvision
+
+__all__ = [
+    "MNISTNPTN",
+    "MNISTPRC",
+    "NPTN",
+    "Backbone",
+    "ConvNet",
+    "DenseNet",
+    "DenseNetPRC",
+    "MNISTConvNet",
+    "PRCNet",
+    "Torchvision",
+]

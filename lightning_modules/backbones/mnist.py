@@ -1,0 +1,112 @@
+"""The paper's MNIST networks: two blocks of 5×5 layer, BatchNorm, PReLU and 3×3 max pool."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from torch import nn
+
+from ops import NPTNConv2d, PRCConv2d
+from ops.norm_pool import NormActPool
+from ops.shapes import require_divisible, require_positive
+from ops.thin_conv import PoolingNetwork
+
+from .base import Backbone
+
+_SECOND_WIDTH = 16
+_FIRST_FILTERS = 36  # width·G, which keeps the networks' sizes equal
+
+
+def _network(layer: Callable[[int, int], nn.Module], width: int, backend: str) -> nn.Sequential:
+    require_positive(width=width)
+    return nn.Sequential(
+        layer(1, width),
+        NormActPool(width, 3, prelu=True, backend=backend),
+        layer(width, _SECOND_WIDTH),
+        NormActPool(_SECOND_WIDTH, 3, prelu=True, backend=backend),
+        nn.Flatten(),
+        nn.Linear(_SECOND_WIDTH * 3 * 3, 10),
+    )
+
+
+def _width(width: int | None, G: int) -> int:
+    require_positive(G=G)
+    return max(1, _FIRST_FILTERS // G) if width is None else width
+
+
+class MNISTConvNet(Backbone):
+    """The ConvNet baselines.
+
+    Args:
+        width: Channels of the first layer.
+        pooling_net: Follow each convolution with a PReLU and the pooling network (ConvNet FC).
+        backend: `reference` turns off the CPU kernels of the small layers.
+    """
+
+    def __init__(self, width: int = 36, pooling_net: bool = False, backend: str = "auto") -> None:
+        super().__init__(locals())
+
+        def layer(inputs: int, outputs: int) -> nn.Module:
+            conv = nn.Conv2d(inputs, outputs, 5, padding=2)
+            if not pooling_net:
+                return conv
+            return nn.Sequential(conv, nn.PReLU(), PoolingNetwork(outputs, backend=backend))
+
+        self.layers = _network(layer, width, backend)
+
+
+class MNISTNPTN(Backbone):
+    """The NPTN baseline.
+
+    Args:
+        G: Filters per pair of input and output channel.
+        width: Channels of the first layer. Default: 36 // G.
+        backend: auto, reference, cpu or cuda.
+    """
+
+    def __init__(self, G: int = 3, width: int | None = None, backend: str = "auto") -> None:
+        super().__init__(locals())
+
+        def layer(inputs: int, outputs: int) -> nn.Module:
+            return NPTNConv2d(inputs, outputs, 5, padding=2, G=G, backend=backend)
+
+        self.layers = _network(layer, _width(width, G), backend)
+
+
+class MNISTPRC(Backbone):
+    """The PRC-NPTN.
+
+    Args:
+        G: Filters per pair of input and output channel.
+        CMP: Maps per max-pooling unit. It must divide G. Default: G.
+        width: Channels of the first layer. Default: 36 // G.
+        pooling_net: End each layer with the pooling network.
+        connectome: `identity` is the ablation without randomisation.
+        backend: auto, reference, cpu or cuda.
+    """
+
+    def __init__(
+        self,
+        G: int = 3,
+        CMP: int | None = None,
+        width: int | None = None,
+        pooling_net: bool = True,
+        connectome: Literal["random", "identity"] = "random",
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(locals())
+        width, pool_size = _width(width, G), G if CMP is None else CMP
+        require_positive(width=width)
+        require_divisible(width, G, pool_size, width)
+
+        def layer(inputs: int, outputs: int) -> nn.Module:
+            return PRCConv2d(
+                *(inputs, outputs, 5),
+                padding=2,
+                G=outputs * G,
+                CMP=pool_size,
+                pooling_net=pooling_net,
+                connectome=connectome,
+                backend=backend,
+            )
+
+        self.layers = _network(layer, width, backend)

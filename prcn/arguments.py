@@ -1,0 +1,46 @@
+"""Puts the arguments of fit, validate and test in the order in which they should win."""
+
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+# The wheel carries the configs inside the package; a checkout has them beside it.
+BUNDLED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
+
+
+def find_config(name: str) -> Path:
+    """A file, or a bundled config by a name such as mnist/prc."""
+    short = name.removeprefix("configs/").removesuffix(".yaml")
+    for path in Path(name).expanduser(), BUNDLED / f"{short}.yaml":
+        if path.is_file():
+            return path
+    known = sorted(
+        path.relative_to(BUNDLED).with_suffix("").as_posix() for path in BUNDLED.rglob("*.yaml")
+    )
+    raise FileNotFoundError(f"There is no config {name}. The bundled ones are: {', '.join(known)}.")
+
+
+def configs_first(arguments: list[str]) -> list[str]:
+    """A flag wins over a config wherever it stands, since a W&B agent chooses the order.
+
+    The agent also writes null as Python's None.
+    """
+    configs, flags, remaining = [], [], iter(arguments)
+    for argument in remaining:
+        name, equals, value = argument.partition("=")
+        if name in ("--config", "-c"):
+            value = value if equals else next(remaining, "")
+            configs.append(f"--config={value if value.startswith('{') else find_config(value)}")
+        else:
+            flags.append(f"{name}=null" if value == "None" else argument)
+    return configs + flags
+
+
+def value_of(flag: str, arguments: list[str]) -> str | None:
+    """The last value given for a flag."""
+    found = None
+    for argument, following in zip(arguments, [*arguments[1:], None], strict=False):
+        if argument == flag:
+            found = following
+        elif argument.startswith(f"{flag}="):
+            found = argument.partition("=")[2]
+    return None if found == "null" else found
