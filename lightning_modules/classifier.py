@@ -173,17 +173,20 @@ class Classifier(LightningModule):
                 "--trainer.gradient_clip_val."
             )
 
+    def require_classes(self, classes: Sequence[str]) -> None:
+        if self.classes and list(classes) != self.classes:
+            raise ValueError(
+                f"The model was trained on the classes {self.classes}, but the data has "
+                f"{list(classes)}. Use data with the same classes, or `predict`."
+            )
+
+    def on_fit_start(self) -> None:
+        self.require_classes(getattr(self._datamodule(), "classes", self.classes))
+
     def _start_evaluation(self, stage: str) -> None:
         self.scores[stage].clear()
-        classes = list(getattr(self._datamodule(), "classes", self.classes))
-        if self.classes and classes != self.classes:
-            raise ValueError(
-                f"The model was trained on the classes {self.classes}, but the data has {classes}. "
-                "Use data with the same classes, or `predict`."
-            )
-        if (
-            self.trainer.world_size > 1
-        ):  # each process has drifted to BatchNorm statistics of its own
+        self.require_classes(getattr(self._datamodule(), "classes", self.classes))
+        if self.trainer.world_size > 1:  # each has drifted to BatchNorm statistics of its own
             for buffer in self.buffers():
                 torch.distributed.broadcast(buffer, src=0)
 

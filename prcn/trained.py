@@ -69,3 +69,7 @@ def preprocess(model: Classifier, paths: str | Path | Iterable[str | Path]) -> T
         torch.stack([read_image(Path(file), channels, size) for file in files]).to(model.device)
         / 255
     )
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,8 +1,15 @@
 import os
+import threading
+import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests import fixtures
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 for variable in ("PRCN_BACKEND", "PRCN_DATA"):
@@ -30,3 +37,44 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    """MNIST, ETH-80 and CIFAR-10 in miniature."""
+    root = fixtures.write_mnist(tmp_path_factory.mktemp("data"))
+    fixtures.write_tar(root / "eth80.tgz", fixtures.eth80_files())
+    fixtures.write_tar(root / "cifar-10-python.tar.gz", fixtures.cifar_files())
+    return root
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    return fixtures.write_files(tmp_path_factory.mktemp("pictures"), fixtures.picture_files())
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves a folder on loopback, and records the requests."""
+    folder, requests = tmp_path / "served", []
+    folder.mkdir()
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            if self.path.startswith("/stall"):
+                time.sleep(1)
+            elif self.path.startswith("/cut"):
+                self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 1000\r\n\r\nonly this")
+            else:
+                super().do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as http:
+        threading.Thread(target=http.serve_forever, args=(0.05,), daemon=True).start()
+        yield SimpleNamespace(
+            url=f"http://127.0.0.1:{http.server_port}", folder=folder, requests=requests
+        )
+        http.shutdown()

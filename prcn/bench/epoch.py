@@ -1,0 +1,77 @@
+"""The benchmark of `fit` itself: its epochs against bare loops, taking turns in one process."""
+
+import copy
+import tempfile
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from datamodules.batches import Batches
+from datamodules.image_sets import ImageSet, MemorySet
+from datamodules.mnist import Digits
+
+from .measure import seconds_per_call, spread
+from .steps import BATCH, training_step
+
+STEPS = 200
+
+
+class NoiseDigits(Digits):
+    """Noise in the shape of MNIST, so that the benchmark needs no data set."""
+
+    def load(self) -> dict[str, ImageSet]:
+        def noise(count: int) -> MemorySet:
+            return MemorySet(
+                torch.randint(256, (count, 1, 28, 28), dtype=torch.uint8),
+                torch.randint(10, (count,)),
+            )
+
+        return {"train": noise(STEPS * BATCH), "test": noise(BATCH)}
+
+
+class BareLoops(Callback):
+    """Runs before each epoch. Whatever lies between two of its turns is an epoch of `fit`."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, list[float]] = {
+            "fit": [],
+            "bare loop": [],
+            "bare loop, ready batches": [],
+        }
+        self._resumed: float | None = None
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resumed is not None:
+            self.seconds["fit"].append(time.perf_counter() - self._resumed)
+        loader = trainer.train_dataloader
+        assert isinstance(loader, Batches)
+        network = copy.deepcopy(pl_module.get_submodule("backbone"))
+        optimizer = torch.optim.SGD(network.parameters(), 0.1, 0.9, weight_decay=1e-5, fused=True)
+        sources: dict[str, Iterable[tuple[Tensor, Tensor]]] = {
+            "bare loop": loader,
+            "bare loop, ready batches": list(loader),
+        }
+        for name, batches in sources.items():
+
+            def loop(batches: Iterable[tuple[Tensor, Tensor]] = batches) -> None:
+                for images, labels in batches:
+                    training_step(network, optimizer, True, images, labels)
+
+            self.seconds[name].append(seconds_per_call(loop, 1, pl_module.device))
+        self._resumed = time.perf_counter()
+
+
+def epoch(device: torch.device, rounds: int) -> dict[str, Any]:
+    from ..training import TrainingCLI
+
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--data={__name__}.NoiseDigits", "--data.rotation=90", f"--run_dir={folder}"]
+        flags += [f"--trainer.max_epochs={rounds + 1}", f"--trainer.accelerator={device.type}"]
+        cli, loops = TrainingCLI("fit", ["--config=quickstart", *flags]), BareLoops()
+        cli.trainer.callbacks.insert(0, loops)  # type: ignore[attr-defined]
+        cli.execute()
+    return {name: spread(seconds[-rounds:]) for name, seconds in loops.seconds.items()}

@@ -1,0 +1,44 @@
+"""Callbacks that tests name on the command line. Faults are armed by the environment, so that a
+resumed run, which restores its callbacks, goes on without them."""
+
+import os
+import resource
+import signal
+from pathlib import Path
+
+import torch
+from lightning import Callback
+
+
+def flag(name):
+    return f"--trainer.callbacks+=tests.callbacks.{name}"
+
+
+class Fault(Callback):
+    """FAULT=kind:epoch:batch strikes after that batch."""
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+        kind, _, place = os.environ.get("FAULT", "").partition(":")
+        if place != f"{trainer.current_epoch}:{batch_idx}" or not trainer.is_global_zero:
+            return
+        if kind == "sigterm":
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif kind == "nan":
+            next(model.parameters()).data.fill_(torch.nan)
+        elif kind in ("full", "killed while saving"):
+            # Python ignores this signal, so the write fails. By default it kills in mid-write.
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN if kind == "full" else signal.SIG_DFL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        elif kind == "worse":
+            model.mean += 1000
+
+
+class RecordRanks(Callback):
+    def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+        if trainer.global_step == 1:
+            connectomes = [
+                value for name, value in model.state_dict().items() if "connectome" in name
+            ]
+            record = {"connectomes": connectomes, "images": batch[0]}
+            torch.save(record, Path(os.environ["RECORD_TO"], f"rank{trainer.global_rank}.pt"))

@@ -1,0 +1,80 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from datamodules.batches import Batches, generator_for
+from datamodules.image_sets import MemorySet
+from datamodules.transforms import RandomTransform, inverse_maps, warp
+
+
+def batches(count=20, batch_size=8, training=True, seed=0, epoch=0, rank=0, processes=1):
+    """Every image is the same, and its label is its number."""
+    images = torch.arange(64, dtype=torch.uint8).view(1, 1, 8, 8).expand(count, -1, -1, -1)
+    strategy = SimpleNamespace(root_device=torch.device("cpu"))
+    trainer = SimpleNamespace(
+        global_rank=rank, world_size=processes, current_epoch=epoch, strategy=strategy
+    )
+    return Batches(
+        MemorySet(images, torch.arange(count)),
+        batch_size,
+        RandomTransform(90, 2),
+        seed,
+        training,
+        trainer,
+    )
+
+
+def images_of(**options):
+    return torch.cat([images for images, _ in batches(**options)])
+
+
+def moved(images, degrees=0.0, shift=(0, 0), scale=1.0, mirrored=False, whole_pixels=False):
+    maps = inverse_maps(*(torch.tensor([value]) for value in (degrees, shift, scale, mirrored)))
+    return warp(images, maps, whole_pixels)
+
+
+def test_each_transformation_does_what_it_says():
+    image = torch.rand(1, 3, 8, 8)
+    torch.testing.assert_close(moved(image, degrees=90.0), image.rot90(1, (2, 3)))
+    assert torch.equal(moved(image, mirrored=True, whole_pixels=True), image.flip(3))
+    shifted = torch.zeros_like(image)
+    shifted[..., :-1, 2:] = image[..., 1:, :-2]
+    assert torch.equal(moved(image, shift=(2, -1), whole_pixels=True), shifted)
+    assert moved(torch.ones(1, 1, 8, 8), scale=0.5).sum() == 16
+
+
+def test_draws_fill_their_ranges():
+    maps = RandomTransform(rotation=60).draw(2000, generator_for("test"))
+    degrees = torch.atan2(maps[:, 1, 0], maps[:, 0, 0]).rad2deg()
+    assert degrees.abs().max() <= 60 and degrees.histc(4, -60, 60).min() > 430
+    shifts = RandomTransform(shift=2).draw(2000, generator_for("test"))[:, :, 2]
+    assert shifts.unique().tolist() == [-2, -1, 0, 1, 2] and len(shifts.unique(dim=0)) == 25
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"epoch": 1}, {"rank": 1}])
+def test_training_transformations_follow_seed_epoch_and_rank(change):
+    assert torch.equal(images_of(processes=2), images_of(processes=2))
+    assert not torch.equal(images_of(processes=2), images_of(processes=2, **change))
+
+
+def test_test_transformations_follow_the_seed_alone():
+    expected = images_of(training=False)
+    assert torch.equal(images_of(training=False, epoch=3, batch_size=3), expected)
+    assert torch.equal(images_of(training=False, rank=1, processes=2), expected[1::2])
+    assert not torch.equal(images_of(training=False, seed=1), expected)
+
+
+@given(st.integers(8, 40), st.integers(2, 9), st.integers(1, 4), st.booleans())
+def test_processes_share_the_images_without_repeats(count, batch_size, processes, training):
+    loaders = [
+        batches(count, batch_size, training, rank=rank, processes=processes)
+        for rank in range(processes)
+    ]
+    steps = [[labels.tolist() for _, labels in loader] for loader in loaders]
+    assert {len(own) for own in steps} == {len(loaders[0])}
+    seen = [label for own in steps for step in own for label in step]
+    assert len(seen) == len(set(seen)) > count - (2 * processes if training else 1)
+    assert not training or all(len(step) >= 2 for own in steps for step in own)

@@ -1,0 +1,67 @@
+"""Runs the command line, in this process or in another."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from prcn.cli import main
+from tests.fixtures import ROOT
+
+TRAIN = [sys.executable, str(ROOT / "train.py")]
+
+
+def prcn(*arguments):
+    with mock.patch.dict(os.environ):  # Lightning leaves its seed there
+        main([str(argument) for argument in arguments])
+
+
+def refused(capsys, *arguments):
+    """The one message of a command that must fail."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        prcn(*arguments)
+    errors = capsys.readouterr().err
+    assert stop.value.code != 0 and "Traceback" not in errors and errors.count("error: ") == 1
+    return errors.partition("error: ")[2]
+
+
+def spawn(*arguments, **options):
+    command = [*TRAIN, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def small_fit(data_root, epochs=2):
+    return [
+        *("fit", "--config=mnist/prc", f"--data.root={data_root}", "--data.batch_size=16"),
+        *("--data.rotation=30", "--data.shift=2", f"--trainer.max_epochs={epochs}"),
+        "--trainer.accelerator=cpu",
+    ]
+
+
+def last(run):
+    return run / "checkpoints" / "last.ckpt"
+
+
+def checkpoint_of(run):
+    return torch.load(last(run), weights_only=True)
+
+
+def result_of(run):
+    return json.loads((run / "result.json").read_text())
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def assert_same_weights(run, other):
+    torch.testing.assert_close(
+        checkpoint_of(run)["state_dict"], checkpoint_of(other)["state_dict"], rtol=0, atol=0
+    )

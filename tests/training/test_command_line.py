@@ -1,0 +1,121 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from filelock import FileLock
+
+from lightning_modules import Classifier
+from prcn.cli import COMMANDS
+from tests.fixtures import ROOT
+from tests.running import (
+    assert_same_weights,
+    checkpoint_of,
+    prcn,
+    read_csv,
+    refused,
+    result_of,
+    small_fit,
+)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--model.backbone.CMP=2", "Use G=2 or 4, or CMP=1 or 3"),
+        ("--model.backbone.G=0", "G must be a positive integer"),
+        ("--model.backbone.G=three", "three"),
+        ("--model.backbone.g=3", "'g'"),
+        ("--epochs=3", "--epochs"),
+        ("--data.rotation=-5", "data.rotation must be"),
+        ("--data.shift=28", "data.shift must be"),
+        ("--model.lr_drops=[150]", "fractions"),
+        ("--model.backbone.backend=cuda", "cuda back end cannot run"),
+        ("--trainer.max_epochs=-1", "max_epochs"),
+        ("--trainer.strategy=fastest", "fastest"),
+        ("--config=mnist/pcr", "The bundled ones are: .*mnist/prc"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_training(tmp_path, data_root, capsys, flag, message):
+    errors = refused(capsys, *small_fit(data_root), f"--run_dir={tmp_path / 'run'}", flag)
+    assert re.search(message, errors) and len(errors.splitlines()) <= 8
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(capsys, command):
+    for arguments, expected in (
+        (["--help"], f"  {command} "),
+        ([command, "--help"], f"prcn {command}"),
+    ):
+        with pytest.raises(SystemExit) as stop:
+            prcn(*arguments)
+        assert stop.value.code == 0 and expected in capsys.readouterr().out
+
+
+def test_two_runs_get_their_own_folders_and_the_same_weights(tmp_path, data_root, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    prcn(*small_fit(data_root))
+    (first,) = (tmp_path / "runs").iterdir()
+    prcn("fit", "--config", first / "config.yaml")
+    (second,) = set((tmp_path / "runs").iterdir()) - {first}
+    assert_same_weights(first, second)
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_a_folder_in_use_is_refused(tmp_path, data_root, capsys):
+    with FileLock(tmp_path / ".lock"):
+        assert "Another run" in refused(capsys, *small_fit(data_root), f"--run_dir={tmp_path}")
+
+
+def test_the_rate_drops_at_fractions_of_the_epochs(tmp_path, data_root):
+    prcn(
+        *small_fit(data_root, epochs=8), "--trainer.limit_train_batches=1", f"--run_dir={tmp_path}"
+    )
+    rates = [float(row["lr"]) for row in read_csv(tmp_path / "metrics.csv")]
+    assert rates == pytest.approx([0.1] * 4 + [0.01] * 2 + [0.001] * 2)
+
+
+def test_warmup_and_cosine():
+    model = Classifier(torch.nn.Identity(), lr=1.0, schedule="cosine", warmup=0.1)
+    rates = [model.learning_rate(epoch, 0, 1000, 20) for epoch in (0, 1, 2, 10, 19)]
+    assert rates == pytest.approx([0, 0.497, 0.976, 0.5, 0.006], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--trainer.precision=bf16-mixed", "--model.backbone.backend=reference"]
+)
+def test_other_ways_to_train(tmp_path, data_root, flag):
+    prcn(*small_fit(data_root, epochs=1), flag, f"--run_dir={tmp_path}")
+    assert result_of(tmp_path)["backend"] == ("reference" if "reference" in flag else "cpu")
+
+
+def test_the_compile_switch_trains_the_same_model(tmp_path, data_root, monkeypatch):
+    graphs = []
+
+    def counting_backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    real = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: real(f, backend=counting_backend, fullgraph=True)
+    )
+    for switch in "true", "false":
+        flags = f"--model.compile={switch}", "--trainer.limit_train_batches=1"
+        prcn(*small_fit(data_root, epochs=1), *flags, f"--run_dir={tmp_path / switch}")
+    assert len(graphs) == 1
+    weights = [checkpoint_of(tmp_path / switch)["state_dict"] for switch in ("true", "false")]
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
+
+
+def test_the_layers_load_nothing_heavy_and_compile_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRCN_CACHE", str(tmp_path / "cache"))
+    script = """
+import sys, prcn
+prcn.PRCConv2d(2, 2, 3, G=2, CMP=2)
+assert not {"lightning", "wandb", "cupy"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+    assert not (tmp_path / "cache").exists()

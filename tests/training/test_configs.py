@@ -1,0 +1,86 @@
+"""Every shipped config, through the real command line."""
+
+import pytest
+import yaml
+
+from prcn.arguments import BUNDLED
+from tests.running import checkpoint_of, prcn, read_csv, result_of
+
+# Parameters, and for ETH-80 the filters of the paper's Table 2.
+SIZES = {
+    "mnist/convnet": (16_908, None),
+    "mnist/convnet_512": (220_636, None),
+    "mnist/convnet_fc": (20_120, None),
+    "mnist/nptn": (17_420, None),
+    "mnist/prc": (18_278, None),
+    "mnist/prc_identity": (18_278, None),
+    "eth80/convnet_b": (110_924, 3_780),
+    "eth80/convnet_b_1x1": (116_468, 3_780),
+    "eth80/nptn_large_b": (189_428, 11_268),
+    "eth80/nptn_small_b": (120_228, 4_356),
+    "eth80/prc_b": (98_924, 708),
+    "eth80/convnet_c": (116_520, 12_740),
+    "eth80/convnet_c_1x1": (140_672, 12_740),
+    "eth80/prc_c_8_2": (64_840, 1_220),
+    "eth80/prc_c": (39_432, 1_220),
+    "eth80/prc_c_identity": (39_432, 1_220),
+}
+CONFIGS = sorted(
+    path.relative_to(BUNDLED).with_suffix("").as_posix()
+    for path in BUNDLED.rglob("*.yaml")
+    if path.parent.name != "sweeps"
+)
+BRIEFLY = [
+    "--trainer.max_epochs=1",
+    "--trainer.limit_train_batches=2",
+    "--trainer.limit_test_batches=1",
+]
+BRIEFLY += ["--data.batch_size=8", "--trainer.accelerator=cpu"]
+
+
+def test_the_table_names_real_configs():
+    assert set(SIZES) <= set(CONFIGS)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_config_trains(tmp_path, data_root, pictures, name):
+    root = pictures if name.startswith("image_folder") else data_root
+    prcn(
+        "fit",
+        "--config",
+        BUNDLED / f"{name}.yaml",
+        f"--data.root={root}",
+        f"--run_dir={tmp_path}",
+        *BRIEFLY,
+    )
+    result = result_of(tmp_path)
+    assert 0 <= result["test_accuracy"] <= 1 and result["epochs"] == 1 and result["seconds"] > 0
+    assert result["backend"] == (
+        "torch" if "convnet" in name or name.endswith("densenet") else "cpu"
+    )
+    parameters, filters = SIZES.get(name, (None, None))
+    assert parameters in (None, result["parameters"]) and filters in (None, result["filters"])
+    assert len(read_csv(tmp_path / "metrics.csv")) == 1
+    assert (
+        yaml.safe_load((tmp_path / "config.yaml").read_text())
+        == checkpoint_of(tmp_path)["prcn"]["config"]
+    )
+
+
+def test_width_and_pool_follow_g(tmp_path, data_root):
+    prcn(
+        "fit",
+        "--config=mnist/prc",
+        "--model.backbone.G=2",
+        f"--data.root={data_root}",
+        f"--run_dir={tmp_path}",
+        *BRIEFLY,
+    )
+    assert result_of(tmp_path)["parameters"] == 18_662
+
+
+def test_the_quickstart_learns_real_digits(tmp_path, capsys):
+    prcn("fit", "--config=quickstart", "--trainer.max_epochs=2", f"--run_dir={tmp_path}")
+    result = result_of(tmp_path)
+    assert result["test_accuracy"] > 0.8 and result["test_samples"] == 1000
+    assert f"test_accuracy: {result['test_accuracy']:.4f}" in capsys.readouterr().out

@@ -1,0 +1,99 @@
+"""Two CPU processes, started by Lightning and by torchrun."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import callbacks
+from tests.fixtures import write_mnist
+from tests.running import TRAIN, assert_same_weights, last, prcn, result_of, small_fit, spawn
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def environment(folder, **more):
+    return (
+        os.environ
+        | {"RECORD_TO": str(folder), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        | more
+    )
+
+
+def assert_one_run(folder, server, capsys):
+    (run,) = (folder / "runs").iterdir()
+    assert len(server.requests) == 4
+    assert len(list(folder.rglob("*.wandb"))) == 1
+    first, second = (torch.load(folder / f"rank{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first["connectomes"], second["connectomes"])
+    assert not torch.equal(first["images"], second["images"])
+
+    result = result_of(run)
+    assert result["processes"] == 2 and result["test_samples"] == 33
+    capsys.readouterr()
+    prcn("test", f"--ckpt_path={last(run)}")
+    alone = capsys.readouterr().out.rpartition("test_accuracy:")[2].split()
+    assert [float(alone[0]), float(alone[2])] == pytest.approx(
+        [result["test_accuracy"], result["test_loss"]], abs=1e-4
+    )
+    return run
+
+
+def distributed_fit(folder, server):
+    # The last test batch holds one image, so the second process gets none of it.
+    write_mnist(server.folder, test=33)
+    flags = f"--data.url={server.url}", "--data.val_fraction=0.1", "--wandb=true"
+    return [
+        *small_fit(folder / "data"),
+        *flags,
+        callbacks.flag("RecordRanks"),
+        callbacks.flag("Fault"),
+    ]
+
+
+def test_two_devices_and_a_resume(tmp_path, server, capsys):
+    fit = [*distributed_fit(tmp_path, server), "--trainer.devices=2"]
+    process = spawn(*fit, cwd=tmp_path, env=environment(tmp_path))
+    assert process.returncode == 0, process.stderr
+    unbroken = assert_one_run(tmp_path, server, capsys)
+
+    run = tmp_path / "stopped"
+    stopped = spawn(
+        *fit, f"--run_dir={run}", "--wandb=false", env=environment(tmp_path, FAULT="sigterm:1:0")
+    )
+    assert stopped.returncode != 0 and not (run / "result.json").exists()
+    process = spawn("fit", f"--ckpt_path={last(run)}", env=environment(tmp_path))
+    assert process.returncode == 0, process.stderr
+    assert_same_weights(run, unbroken)
+
+
+def test_two_torchrun_nodes_with_different_seeds(tmp_path, server, capsys):
+    fit = [
+        *distributed_fit(tmp_path, server),
+        "--trainer.devices=1",
+        "--trainer.num_nodes=2",
+        "--trainer.strategy=ddp",
+    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    nodes = [
+        subprocess.Popen(
+            [*torchrun, f"--node-rank={rank}", TRAIN[1], *fit, f"--seed_everything={rank}"],
+            cwd=tmp_path,
+            env=environment(tmp_path),
+        )
+        for rank in (0, 1)
+    ]
+    try:
+        assert [node.wait(240) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert_one_run(tmp_path, server, capsys)
