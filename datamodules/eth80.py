@@ -19,7 +19,7 @@ CLASSES = ("apple", "car", "cow", "cup", "dog", "horse", "pear", "tomato")
 OBJECTS, VIEWPOINTS = 10, 41
 TOTAL = len(CLASSES) * OBJECTS * VIEWPOINTS
 TEST_IMAGES, FIRST_TEST_OBJECT = 980, 8
-_NAME = re.compile(rf"({'|'.join(CLASSES)})(10|0?[1-9])-(\d{{3}})-(\d{{3}})", re.IGNORECASE)
+_NAME = re.compile(rf"({'|'.join(CLASSES)})(\d+)-(\d{{3}})-(\d{{3}})", re.IGNORECASE)
 
 
 class View(NamedTuple):
@@ -46,20 +46,36 @@ def read_views(source: Path, size: int) -> dict[View, Tensor]:
                 f"{paths[view]} and {path} are one view. Point --data.root at one copy."
             )
         images[view] = read_image(file, 3, size, name=path)
+    return _renumbered(images, source)
+
+
+def _renumbered(images: dict[View, Tensor], source: Path) -> dict[View, Tensor]:
+    """Checks that the set is whole, and numbers each class's objects 1 to 10 in order.
+
+    The files' own numbers have gaps: the cars are 1, 2, 3, 5, 6, 7, 9, 11, 12 and 14.
+    """
     counts = Counter((view.label, view.object) for view in images)
+    numbers = [sorted(n for owner, n in counts if owner == label) for label in range(len(CLASSES))]
     wrong = [
-        f"{name}{number} has {counts[label, number]}"
-        for label, name in enumerate(CLASSES)
-        for number in range(1, OBJECTS + 1)
-        if counts[label, number] != VIEWPOINTS
+        f"{CLASSES[label]}{n} has {count} views"
+        for (label, n), count in counts.items()
+        if count != VIEWPOINTS
+    ]
+    wrong += [
+        f"{name} has {len(own)} objects"
+        for name, own in zip(CLASSES, numbers, strict=True)
+        if len(own) != OBJECTS
     ]
     if wrong:
         raise ValueError(
-            f"ETH-80 in {source} is incomplete: {len(images):,} of {TOTAL:,} views. Each object "
-            f"needs {VIEWPOINTS}, but {', '.join(wrong[:8])}{', ...' * (len(wrong) > 8)}. "
-            "Unpack or fetch it again."
+            f"ETH-80 in {source} is incomplete: {len(images):,} of {TOTAL:,} views. Each class "
+            f"needs {OBJECTS} objects of {VIEWPOINTS} views, but {', '.join(wrong[:8])}"
+            f"{', ...' * (len(wrong) > 8)}. Unpack or fetch it again."
         )
-    return dict(sorted(images.items()))
+    return {
+        view._replace(object=numbers[view.label].index(view.object) + 1): images[view]
+        for view in sorted(images)
+    }
 
 
 class ETH80(ImageDataModule):
@@ -67,7 +83,7 @@ class ETH80(ImageDataModule):
 
     Args:
         protocol: What is held out for testing. `random`: 980 images, as in the paper. `objects`:
-            objects 8 to 10 of each class. `views`: 12 of the 41 viewpoints.
+            the 8th to 10th object of each class. `views`: 12 of the 41 viewpoints.
         size: Images are scaled to this many pixels square.
         url: The archive that is downloaded if `root` holds none.
     """

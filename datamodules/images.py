@@ -24,7 +24,7 @@ SUFFIXES = {
     ".tiff",
     ".webp",
 }
-# Pictures that Pillow may not decode. They are counted as images so that they get named, not skipped.
+# Pillow may not decode these. Counted as images, they get named rather than skipped.
 SUFFIXES |= {".avif", ".heic", ".heif"}
 MOST_PIXELS = 120_000_000
 
@@ -51,7 +51,7 @@ def _opened(file: Path | IO[bytes], name: object) -> Iterator[Image.Image]:
         raise
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise ImageError(
-            f"{name} cannot be read as an image ({error}). Remove it, or save it again as PNG or JPEG."
+            f"{name} cannot be read as an image ({error}). Remove it, or save it again as PNG."
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""MNIST (LeCun, Cortes and Burges) from its IDX files, and a small sample that needs no download."""
+"""MNIST (LeCun, Cortes and Burges) from its IDX files, and a sample that needs no download."""
 
 import gzip
 import math

@@ -168,7 +168,7 @@ class Classifier(LightningModule):
         healthy = math.isfinite(self.scores["train"].summary["loss"]) and bool(finite)
         if not self.trainer.strategy.reduce_boolean_decision(healthy):
             raise FloatingPointError(
-                f"The loss or the weights are not finite in epoch {self.current_epoch}, so training "
+                f"The loss or weights are not finite in epoch {self.current_epoch}, so training "
                 "stopped. The last checkpoint is from before that. Lower --model.lr, or set "
                 "--trainer.gradient_clip_val."
             )

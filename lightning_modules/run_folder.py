@@ -106,7 +106,7 @@ class RunFolder(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Classifier)
-        row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        row: dict[str, float] = {"epoch": trainer.current_epoch, "step": trainer.global_step}
         row["lr"] = trainer.optimizers[0].param_groups[0]["lr"]
         for stage in "train", "val":
             summary = pl_module.scores[stage].summary
@@ -123,7 +123,7 @@ class RunFolder(Checkpoint):
         trainer.save_checkpoint(self.path / name, weights_only=False)  # with the optimiser's state
 
     def _write_metrics(self, trainer: Trainer) -> None:
-        """From the history, which is in the checkpoint, so a resume neither loses nor repeats a row."""
+        """From the history in the checkpoint, so that a resume neither loses nor repeats a row."""
         if trainer.is_global_zero and self.history and self.path is not None:
             text = io.StringIO()
             table = csv.DictWriter(text, list({name: None for row in self.history for name in row}))

@@ -9,7 +9,7 @@ _MOST_CONFUSION_CLASSES = 1000  # the matrix grows with their square
 
 
 class Scores:
-    """Steps only queue their tensors, so they neither wait for a GPU nor pay for a metric update."""
+    """Steps only queue their tensors, so they neither wait for a GPU nor update a metric."""
 
     def __init__(self) -> None:
         self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -38,7 +38,7 @@ class Scores:
         )
         counts.update(torch.cat(predicted), torch.cat(labels))
         if confusion is not None:
-            # A backbone may have more outputs than the data has classes; such guesses have no column.
+            # A backbone may have spare outputs, and guesses of those have no column.
             known = torch.cat(predicted) < classes
             confusion.update(torch.cat(predicted)[known], torch.cat(labels)[known])
             self.confusion = confusion.compute().cpu()

@@ -19,7 +19,7 @@ _MOST_LABELLED_CLASSES = 30
 
 def dotted(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A config under the names that flags and sweeps use, such as model.backbone.G."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, dict):
             flat |= dotted(value, prefix if key == "init_args" else f"{prefix}{key}.")
@@ -73,7 +73,7 @@ class WandbLogging(Callback):
             write_text(path / "wandb_id", run_id)
         project = os.environ.get("WANDB_PROJECT", "prcn")
         logger = WandbLogger(
-            name=path and path.name, save_dir=path or ".", id=run_id, project=project
+            name=path.name if path else None, save_dir=path or ".", id=run_id, project=project
         )
         if trainer.is_global_zero:
             try:

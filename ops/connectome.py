@@ -12,6 +12,7 @@ NOT_A_PERMUTATION = (
 _INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _ANY_VERSION = -1
 _checked_versions = WeakTensorKeyDictionary()
+_permanent = WeakTensorKeyDictionary()
 
 
 def make_connectome(kind: str | Tensor, maps: int, seed: int | None) -> Tensor:
@@ -57,9 +58,10 @@ def require_permutation(connectome: Tensor) -> None:
     ):
         raise ValueError(NOT_A_PERMUTATION)
     if not connectome.is_cpu:
-        _checked_versions[connectome] = version
+        _checked_versions[connectome] = _ANY_VERSION if connectome in _permanent else version
 
 
-def vouch_for(connectome: Tensor) -> None:
-    """Spares a layer's buffer further checks on a GPU, where DDP rewrites it every step."""
-    _checked_versions[connectome] = _ANY_VERSION
+def mark_permanent(connectome: Tensor) -> None:
+    """One check will do for a layer's buffer on a GPU, though DDP rewrites it at every step."""
+    if not connectome.is_cpu:
+        _permanent[connectome] = True

@@ -50,7 +50,7 @@ def convert(
     backend: str = "auto",
     verbose: bool = True,
 ) -> nn.Module:
-    """Returns a copy of `model` with new, untrained PRC layers in place of its spatial convolutions.
+    """Returns a copy of `model` with untrained PRC layers in place of its spatial convolutions.
 
     The copy's `conversion_report` says what was replaced, what was left and why.
 
@@ -71,7 +71,9 @@ def convert(
     require_positive(G=G, CMP=CMP)
     report = ConversionReport(_count_parameters(model))
     model = copy.deepcopy(model)
-    convolutions = {n: m for n, m in model.named_modules() if isinstance(m, _CONVOLUTIONS)}
+    convolutions: dict[str, nn.Module] = {
+        n: m for n, m in model.named_modules() if isinstance(m, _CONVOLUTIONS)
+    }
     included = set(convolutions) if include is None else _select(convolutions, include)
     excluded = set() if exclude is None else _select(convolutions, exclude)
 
@@ -87,8 +89,13 @@ def convert(
         divides = conv.in_channels * filters // CMP % conv.out_channels == 0
         layer_mix = "conv" if mix == "mean" and not divides else mix
         replacements[conv] = PRCConv2d(
-            *(conv.in_channels, conv.out_channels, conv.kernel_size),
-            *(conv.stride, conv.padding, conv.dilation, conv.bias is not None),
+            conv.in_channels,
+            conv.out_channels,
+            conv.kernel_size,
+            conv.stride,
+            conv.padding,
+            conv.dilation,
+            conv.bias is not None,
             G=filters,
             CMP=CMP,
             mix=layer_mix,

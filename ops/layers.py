@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from . import backends
 from .connectome import (
     make_connectome,
+    mark_permanent,
     nptn_connectome,
     require_indices,
     require_permutation,
-    vouch_for,
 )
 from .functional import connectome_conv2d
 from .shapes import Size2d, four_sides, pair, require_divisible, require_positive
@@ -89,8 +89,12 @@ class ConnectomeConv2d(nn.Module, backends.HasBackend):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        vouch_for(self.connectome)
+        mark_permanent(self.connectome)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        mark_permanent(self.connectome)
 
 
 class PRCConv2d(ConnectomeConv2d):

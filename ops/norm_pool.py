@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from .backends import HasBackend
 from .cpu.binding import call, integers
 from .registration import refuse_second_derivative
-from .surroundings import FEWEST_CHANNELS, LIBRARY, channels_last, kernels_apply, new_channels_last
+from .surroundings import (
+    FEWEST_CHANNELS,
+    LIBRARY,
+    can_bypass,
+    channels_last,
+    kernels_apply,
+    new_channels_last,
+)
 
 
 class _NormActPool(torch.autograd.Function):
@@ -44,6 +51,7 @@ class _NormActPool(torch.autograd.Function):
         if torch.is_grad_enabled():
             refuse_second_derivative()
         x, picked, slope, statistics = ctx.saved_tensors
+        x, picked = channels_last(x), channels_last(picked)  # a saved-tensor hook may change them
         x_grad, sums = torch.empty_like(x), x.new_empty(3, x.shape[1])
         sizes = integers(*x.shape, ctx.pool, torch.get_num_threads())
         tensors = channels_last(grad), x, picked, slope, statistics, x_grad, sums
@@ -67,7 +75,8 @@ class NormActPool(nn.Module, HasBackend):
     def takes_shortcut(self, x: Tensor) -> bool:
         norm = self.norm
         return (
-            type(norm) is nn.BatchNorm2d  # not SyncBatchNorm
+            can_bypass(norm, nn.BatchNorm2d)
+            and can_bypass(self.activation, nn.ReLU, nn.PReLU)
             and kernels_apply(self.backend, x, norm.weight)
             and norm.momentum is not None
             and norm.track_running_stats

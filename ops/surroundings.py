@@ -4,7 +4,7 @@ They are a shortcut, not a back end: wherever they do not apply, torch's own lay
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import backends
 from .cpu.binding import why_not_built
@@ -26,9 +26,16 @@ def kernels_apply(backend: str, x: Tensor, weight: Tensor) -> bool:
         and x.stride(1) == 1
         and not torch.is_autocast_enabled("cpu")
         and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
         and backends.requested(backend) in ("auto", "cpu")
         and why_not_built(LIBRARY) is None
     )
+
+
+def can_bypass(module: nn.Module, *types: type) -> bool:
+    """True if a kernel may do a module's work: it has not been replaced, and nothing hooks it."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return type(module) in types and not hooked and getattr(module, "num_parameters", 1) == 1
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from .backends import HasBackend
 from .cpu.binding import call, integers
 from .registration import refuse_second_derivative
-from .surroundings import FEWEST_CHANNELS, LIBRARY, channels_last, kernels_apply, new_channels_last
+from .surroundings import (
+    FEWEST_CHANNELS,
+    LIBRARY,
+    can_bypass,
+    channels_last,
+    kernels_apply,
+    new_channels_last,
+)
 
 _MOST_INPUTS_PER_OUTPUT = 128  # past this, torch's convolution is as fast
 
@@ -41,6 +48,7 @@ class _ThinConv(torch.autograd.Function):
         if torch.is_grad_enabled():
             refuse_second_derivative()
         x, weight, slope = ctx.saved_tensors
+        x = channels_last(x)  # a saved-tensor hook may have changed the layout
         needs_x, _, needs_bias, needs_slope = ctx.needs_input_grad
         pixels, task_pixels, *_, inputs, outputs, kernel_h, kernel_w = ctx.sizes
         x_grad = new_channels_last(x, *x.shape) if needs_x or needs_slope else None
@@ -109,7 +117,11 @@ class PoolingNetwork(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x, second = self.first(x), self.second
         out: Tensor
-        if second.takes_shortcut(x):
+        if (
+            can_bypass(self.activation, nn.PReLU)
+            and can_bypass(second, ThinConv2d)
+            and second.takes_shortcut(x)
+        ):
             out = _ThinConv.apply(x, second.weight, second.bias, self.activation.weight)
         else:
             out = second(self.activation(x))

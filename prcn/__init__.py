@@ -21,7 +21,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Names load at first use, so that `prcn --help` is instant and the layers need no Lightning."""
+    """Names load at first use, so `prcn --help` is instant and the layers need no Lightning."""
     if name not in __all__:
         raise AttributeError(f"module 'prcn' has no attribute {name!r}")
     return getattr(import_module("prcn.trained" if name in ("load", "preprocess") else "ops"), name)

@@ -13,6 +13,10 @@ import yaml
 MOST_POINTS = 10_000
 
 
+def folder_name(text: str) -> str:
+    return re.sub(r"[^\w.=]+", "-", text)[:80].strip("-.") or "run"
+
+
 @dataclass
 class Point:
     varied: dict[str, Any]  # the parameters that differ between points
@@ -26,7 +30,7 @@ class Point:
     @property
     def name(self) -> str:
         words = [f"{name.rpartition('.')[2]}={value}" for name, value in self.varied.items()]
-        return f"{re.sub(r'[^A-Za-z0-9.=_]+', '-', '-'.join(words))[:100].strip('-.') or 'run'}-{self.key}"
+        return f"{folder_name('-'.join(words))}-{self.key}"
 
 
 @dataclass

@@ -25,7 +25,7 @@ def restored_config(checkpoint: dict[str, Any], command: str) -> dict[str, Any]:
 
 
 def refuse_changes(before: dict[str, Any], now: dict[str, Any], command: str) -> None:
-    """Refuses a setting that the checkpoint's contents would override, or that could have no effect."""
+    """Refuses a setting that the checkpoint would override, or that could have no effect."""
     fixed = ("model.backbone.", "model.optimizer") if command == "fit" else ("model.",)
     before, now = dotted(before), dotted(now)
     for name, value in before.items():

@@ -120,7 +120,7 @@ class TrainingCLI(LightningCLI):
         ):
             raise ValueError(
                 f"The data has {data.channels} channels and {len(data.classes)} classes, which the "
-                "backbone's in_channels and num_classes do not fit. For a new model, set those to null."
+                "backbone's in_channels and num_classes do not fit. Leave those unset."
             )
 
     def _build_trainer(self, settings: dict[str, Any]) -> Trainer:
@@ -149,7 +149,8 @@ class TrainingCLI(LightningCLI):
         self.wandb = WandbLogging(self.folder)
         callbacks += [self.wandb] * self.config.wandb
         plugins = [*_as_list(settings["plugins"]), AtomicCheckpointIO()]
-        return Trainer(**settings | {"callbacks": callbacks, "plugins": plugins})
+        settings.update(callbacks=callbacks, plugins=plugins)
+        return Trainer(**settings)
 
     def execute(self) -> None:
         backend_in_use(self.model, self.trainer.strategy.root_device)  # fails before any work

@@ -60,12 +60,13 @@ def eth80_files():
     """An image's colour spells out its class, object and view."""
     files = {}
     for label, name in enumerate(ETH_CLASSES):
-        for number in range(1, 11):
+        numbers = [1, 2, 3, 5, 6, 7, 9, 11, 12, 14] if name == "car" else range(1, 11)
+        for place, number in enumerate(numbers, 1):
             folder = f"eth80-cropped256/{name}{number}"
             files[f"{folder}/maps/{name}{number}-000-000-map.png"] = png("white")
             for view in range(41):
                 files[f"{folder}/{name}{number}-{view // 8 * 15:03}-{view % 8 * 45:03}.png"] = png(
-                    (30 * label, number, view)
+                    (30 * label, place, view)
                 )
     return files
 

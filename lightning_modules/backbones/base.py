@@ -22,7 +22,7 @@ class Backbone(nn.Module):
             for name in inspect.signature(type(self)).parameters
             if name in arguments
         }
-        self.arguments = {
+        self.arguments: dict[str, Any] = {
             name: list(v) if isinstance(v, tuple) else v for name, v in values.items()
         }
 

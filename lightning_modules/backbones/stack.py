@@ -42,8 +42,8 @@ class Stack(Backbone):
     def forward(self, images: Tensor) -> Tensor:
         if min(images.shape[2], images.shape[3]) < self.smallest_image:
             raise ValueError(
-                f"This network pools images down by {self.smallest_image}, so they must be at least "
-                "that many pixels square. Raise --data.size, or give it fewer widths."
+                f"This network pools images down by {self.smallest_image}, so they must be at "
+                "least that many pixels square. Raise --data.size, or give it fewer widths."
             )
         return super().forward(images)
 

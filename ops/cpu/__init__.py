@@ -1,5 +1,7 @@
 """The fused CPU back end. It computes in float32; half-precision tensors are converted."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ def conv_winner_count(shape: ConvShape) -> int:
     bands = LANES // torch.sym_max(left_over, 1)
     last_rows = torch.sym_min(left_over, 1) * ((shape.out_size[0] + bands - 1) // bands)
     rows = shape.batch // LANES * shape.out_size[0] + last_rows
-    return rows * shape.out_size[1] * shape.units * LANES
+    return cast(int, rows) * shape.out_size[1] * shape.units * LANES  # symbolic when compiling
 
 
 def _conv_struct(shape: ConvShape) -> bytes:

@@ -38,12 +38,13 @@ INLINE void add_products(vec (&sums)[KH][KW], const vec* grads, const vec* pixel
   vec grad[STEP];
   UNROLL for (int i = 0; i < STEP; i++)
     grad[i] = in_register(grads[i]);
-  UNROLL for (int x = 0; x < STEP + KW - 1; x++) /*UN*/
-    for (int ky = 0; ky < KH; ky++) {
-      vec pixel = in_register(pixels[ky * pixel_pitch + x]);
-      UNROLL for (int i = 0; i < STEP; i++)
-        if (x - i >= 0 && x - i < KW) sums[ky][x - i] += grad[i] * pixel;
-    }
+  UNROLL for (int x = 0; x < STEP + KW - 1; x++)
+
+  UNROLL for (int ky = 0; ky < KH; ky++) {
+    vec pixel = in_register(pixels[ky * pixel_pitch + x]);
+    UNROLL for (int i = 0; i < STEP; i++)
+      if (x - i >= 0 && x - i < KW) sums[ky][x - i] += grad[i] * pixel;
+  }
 }
 
 // The gradient of KH rows of one filter, at stride 1 along the row.
@@ -59,8 +60,9 @@ __attribute__((noinline)) void filter_rows_gradient(const Conv& s, const MapBloc
       add_products<KH, KW, 3>(sums, grads + x, pixels + x, pixel_pitch);
     for (; x < width; x++) add_products<KH, KW, 1>(sums, grads + x, pixels + x, pixel_pitch);
   }
-  UNROLL for (int ky = 0; ky < KH; ky++) /*UN*/
-    for (int kx = 0; kx < KW; kx++) filter_grad[ky * KW + kx] += sum_lanes(sums[ky][kx]);
+  UNROLL for (int ky = 0; ky < KH; ky++)
+
+  UNROLL for (int kx = 0; kx < KW; kx++) filter_grad[ky * KW + kx] += sum_lanes(sums[ky][kx]);
 }
 
 // Takes as many filter rows at a time as the registers hold.
@@ -84,8 +86,8 @@ inline void general_filter_gradient(const Conv& s, const MapBlock& map, const ve
         const vec* pixels =
             input + (y * s.stride_h + ky * s.dilation_h) * s.padded_w + kx * s.dilation_w;
         i64 x = 0;
-        for (; x + 4 <= width; x += 4) /*UN*/
-          for (int i = 0; i < 4; i++) sums[i] += grads[(x + i) * stride] * pixels[(x + i) * stride];
+        for (; x + 4 <= width; x += 4)
+        UNROLL for (int i = 0; i < 4; i++) sums[i] += grads[(x + i) * stride] * pixels[(x + i) * stride];
         for (; x < width; x++) sums[0] += grads[x * stride] * pixels[x * stride];
       }
       *filter_grad++ += sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));

@@ -110,7 +110,7 @@ extern "C" Status norm_pool_forward(const NormPool& s, const float* x, const flo
           for (i64 dx = 0; dx < pool; dx++) {
             const V value = load<V>(window + (dy * width + dx) * channels),
                     normal = value * scale + shift;
-            const V active = normal > 0 ? normal : normal * negative_slope;
+            const V active = normal > 0 ? normal : slope ? normal * negative_slope : zero;
             any_nan |= normal != normal;
             source = active > best ? value : source;
             best = active > best ? active : best;

@@ -30,8 +30,9 @@ __attribute__((noinline)) void multiply_tiles(const Product& product, Range rows
     at[v] = first_channel<V>(first_vector + v, p.columns);
   for (i64 row = rows.begin; row < rows.end; row += ROWS) {
     V sums[ROWS][VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) /*UN*/
-      for (int r = 0; r < ROWS; r++) sums[r][v] = p.start ? load<V>(p.start + at[v]) : V{};
+    UNROLL for (int v = 0; v < VECTORS; v++)
+
+    UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] = p.start ? load<V>(p.start + at[v]) : V{};
     const float* right = p.right;
     for (i64 i = 0; i < p.outer; i++) {
       const float* left = p.left + row * p.row_step + i * p.left_outer;
@@ -39,12 +40,14 @@ __attribute__((noinline)) void multiply_tiles(const Product& product, Range rows
         V factors[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++)
           factors[v] = load<V>(right + at[v]);
-        UNROLL for (int r = 0; r < ROWS; r++) /*UN*/
-          for (int v = 0; v < VECTORS; v++) sums[r][v] += left[r * p.row_step] * factors[v];
+        UNROLL for (int r = 0; r < ROWS; r++)
+
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += left[r * p.row_step] * factors[v];
       }
     }
-    UNROLL for (int r = 0; r < ROWS; r++) /*UN*/
-      for (int v = 0; v < VECTORS; v++) store(p.out + (row + r) * p.columns + at[v], sums[r][v]);
+    UNROLL for (int r = 0; r < ROWS; r++)
+
+    UNROLL for (int v = 0; v < VECTORS; v++) store(p.out + (row + r) * p.columns + at[v], sums[r][v]);
   }
 }
 

@@ -27,7 +27,8 @@ def parse_shape(text: str) -> Shape:
         return SHAPES[text]
     if len(sizes) != 7 or not all(size.strip().isdigit() for size in sizes):
         raise ValueError(
-            f"--shape takes batch,C,F,CMP,out,size,kernel or one of {', '.join(SHAPES)}; got {text!r}."
+            f"--shape takes batch,C,F,CMP,out,size,kernel or one of {', '.join(SHAPES)}; "
+            f"got {text!r}."
         )
     return Shape(*map(int, sizes))
 

@@ -58,7 +58,7 @@ def race(
 
 
 def peak_bytes(work: Work, device: torch.device) -> int | None:
-    """The most memory that one call adds. On the CPU it is resident memory, so scratch counts too."""
+    """The most memory that one call adds. On the CPU it is resident memory, scratch included."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -16,7 +16,7 @@ from .measure import Work, peak_bytes, race, saved_bytes
 
 
 class Problem:
-    """Inputs for one shape. Whole numbers, and biases that rule out ties, make results comparable."""
+    """Inputs for one shape: whole numbers, with biases that rule out ties, so results agree."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         def whole_numbers(*size: int) -> Tensor:
@@ -67,7 +67,8 @@ def check_values(problem: Problem, operations: dict[str, Operation]) -> None:
             error = float((ours - theirs).detach().norm() / theirs.detach().norm().clamp_min(1))
             if not error < 1e-3:
                 raise ValueError(
-                    f"The {what} of '{name}' is off by {error:.1e} on {problem.shape}. Nothing was timed."
+                    f"The {what} of '{name}' is off by {error:.1e} on {problem.shape}. "
+                    "Nothing was timed."
                 )
 
 

@@ -72,13 +72,15 @@ def _operation(record: Record) -> str:
             contenders, pool = row["contenders"], row["pool_alone"]
             times.append({"ms": name} | {n: _time(timing) for n, timing in contenders.items()})
             rate = 1000 * row["multiply_adds"] / contenders["fused"]["ms"]
+            arithmetic = rate / record["multiply_adds_per_second"]
+            bandwidth = 1000 * pool["bytes"] / pool["ms"] / record["copy_bytes_per_second"]
             limits.append(
                 {
                     title: name,
                     "peak MB, plain": _megabytes(contenders["plain"]),
                     "peak MB, fused": _megabytes(contenders["fused"]),
-                    "fused: share of multiply-add peak": f"{rate / record['multiply_adds_per_second']:.0%}",
-                    "pool alone: share of copy bandwidth": f"{1000 * pool['bytes'] / pool['ms'] / record['copy_bytes_per_second']:.0%}",
+                    "fused: share of multiply-add peak": f"{arithmetic:.0%}",
+                    "pool alone: share of copy bandwidth": f"{bandwidth:.0%}",
                 }
             )
         parts += ["The fused operation's gain over:", _table(gains), _table(times), _table(limits)]
@@ -152,7 +154,10 @@ def markdown(record: Record) -> str:
         "scaling": _scaling,
         "sweeps": _sweeps,
     }
-    method = f"{record['hardware']}; torch {record['torch']}; medians of {record['rounds']} rounds, ± half the interquartile range."
+    method = (
+        f"{record['hardware']}; torch {record['torch']}; "
+        f"medians of {record['rounds']} rounds, ± half the interquartile range."
+    )
     return f"{tables[record['suite']](record)}\n\n{method}"
 
 

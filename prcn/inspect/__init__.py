@@ -10,6 +10,7 @@ from datamodules.batches import generator_for
 from lightning_modules.run_folder import folder_of
 
 from ..cli import parser_for
+from ..grids import folder_name
 from ..tables import write_csv
 from ..trained import build, default_device, load
 from . import draw, measure
@@ -74,7 +75,7 @@ def run(command: str, arguments: list[str]) -> None:
         variances += measure.invariance(subject, _FEATURE_SAMPLES)
         own = measure.wiring(subject, _FEATURE_SAMPLES)
         wires += own
-        folder = out / f"{number}-{re.sub(r'[^A-Za-z0-9.=_]+', '-', subject.name)[:100].strip('-')}"
+        folder = out / f"{number}-{folder_name(subject.name)}"
         draw.connectome(folder / "connectome", own, subject)
         for depth, (name, layer) in enumerate(subject.layers.items(), 1):
             of_layer = [row for row in own if row["layer"] == name]

@@ -37,7 +37,7 @@ class Subject:
 
 
 def transformed(images: Tensor, kind: str, amount: float) -> Tensor:
-    """Degrees anticlockwise, pixels along the diagonal (right and down alike), or a factor of size."""
+    """Degrees anticlockwise, pixels both right and down, or a factor of size."""
     amounts = {"rotation": 0.0, "shift": 0.0, "scale": 1.0, kind: float(amount)}
     degrees, shift, scale = (torch.tensor([amounts[name]]) for name in TRANSFORMATIONS)
     maps = inverse_maps(degrees, shift.expand(1, 2), scale, torch.tensor([False]))

@@ -59,7 +59,7 @@ def test_a_large_mean_does_not_swamp_the_variance():
 @pytest.mark.parametrize("training", [True, False])
 def test_norm_act_pool_propagates_nan(training):
     layer, x = NormActPool(8, 2).train(training), images(2, 8, 4, 4)
-    x[0, 3, 1, 0] = math.nan
+    x[0, 3, 1, 0], x[1, 2, :2, :2] = math.nan, -math.inf
     with torch.no_grad():
         ours, theirs = layer(x), layer(x.contiguous())
     assert ours.isnan().any()
@@ -85,3 +85,19 @@ def test_the_reference_back_end_turns_the_shortcuts_off():
     x = images(2, 8, 4, 4)
     assert not NormActPool(8, backend="reference").takes_shortcut(x)
     assert not ThinConv2d(8, 8, 1, backend="reference").takes_shortcut(x)
+
+
+@pytest.mark.parametrize("build", [lambda: NormActPool(8, 2), lambda: PoolingNetwork(8)])
+def test_saved_tensor_hooks_may_change_the_layout(build):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda tensor: tensor):
+        assert_matches_torch(build(), images(4, 8, 6, 6))
+
+
+@pytest.mark.parametrize("build", [lambda: NormActPool(8, 2), lambda: PoolingNetwork(8)])
+def test_hooked_and_replaced_activations_are_not_bypassed(build):
+    layer, x, calls = build(), images(4, 8, 6, 6), []
+    layer.activation.register_forward_hook(lambda *_: calls.append(1))
+    layer(x)
+    assert calls == [1]
+    layer.activation = torch.nn.GELU()
+    torch.testing.assert_close(layer(x), layer(x.contiguous()))
