@@ -21,6 +21,7 @@ from lightning_modules.run_folder import LAST, RESULT, RunFolder
 from lightning_modules.wandb_logging import WandbLogging
 
 from . import resuming
+from .allocator import keep_freed_memory
 from .arguments import configs_first, value_of
 from .result import backend_in_use, describe_run
 
@@ -212,4 +213,5 @@ def run(command: str, arguments: list[str]) -> None:
     # Advice on Lightning's DataLoaders, samplers and loggers, none of which are in use here.
     for advice in ("Total length of `list`", "The number of training batches", ".*LeafSpec"):
         warnings.filterwarnings("ignore", message=advice)
+    keep_freed_memory()
     TrainingCLI(command, arguments).execute()

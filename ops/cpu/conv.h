@@ -34,6 +34,12 @@ struct Conv {
     return {rows.begin * stride_h - pad_top, input_rows(rows.size()), group.rows * stride_h};
   }
 
+  // The rows of that window that may hold more than padding.
+  Range live_rows(const Group& group, Window window, i64 height) const {
+    if (group.bands > 1) return {0, window.rows};
+    return {greater(0, -window.first_row), lesser(window.rows, height - window.first_row)};
+  }
+
   // Winners are bytes, laid out as [group][unit][row][column][lane].
   i64 winner_offset(const Group& group, i64 unit, i64 row) const {
     return (group.first_image * units() * out_h + (unit * group.rows + row) * LANES) * out_w;
@@ -90,9 +96,9 @@ INLINE void add_filter_row(vec (&sums)[TILE], const vec* pixels, const float* we
     UNROLL for (int kx = 0; kx < KW; kx++)
       row[kx] = splat(weights[kx]);
     UNROLL for (int x = 0; x < TILE + KW - 1; x++) {
-      vec pixel = in_register(pixels[x]);
+      vec pixel = pixels[x];
       UNROLL for (int kx = KW - 1; kx >= 0; kx--)
-        if (x - kx >= 0 && x - kx < TILE) sums[x - kx] += row[kx] * pixel;
+        if (x - kx >= 0 && x - kx < TILE) multiply_add(sums[x - kx], row[kx], pixel);
     }
   }
 }

@@ -3,7 +3,7 @@
 #pragma once
 #include "conv.h"
 
-constexpr i64 BACKWARD_BLOCK_PIXELS = 2048 / LANES;
+constexpr i64 BACKWARD_BLOCK_PIXELS = 4096 / LANES;
 constexpr i64 FILTER_CHUNK = 4;  // filters whose share of the input gradient is summed in registers
 
 // A map's gradient is its unit's where the map won, and zero elsewhere. Its columns are spread out
@@ -29,7 +29,8 @@ inline float route_gradient(const Conv& conv, const vec* grad, const uint8_t* wi
 
 struct MapBlock {
   const vec* grads;  // at the column of output 0
-  i64 rows, row_pitch, plane_pitch;
+  i64 rows, row_pitch;
+  Range live_rows;  // of the input
 };
 
 template <int KH, int KW, int STEP>
@@ -37,24 +38,27 @@ INLINE void add_products(vec (&sums)[KH][KW], const vec* grads, const vec* pixel
                          i64 pixel_pitch) {
   vec grad[STEP];
   UNROLL for (int i = 0; i < STEP; i++)
-    grad[i] = in_register(grads[i]);
+    grad[i] = grads[i];
   UNROLL for (int x = 0; x < STEP + KW - 1; x++)
 
-  UNROLL for (int ky = 0; ky < KH; ky++) {
-    vec pixel = in_register(pixels[ky * pixel_pitch + x]);
-    UNROLL for (int i = 0; i < STEP; i++)
-      if (x - i >= 0 && x - i < KW) sums[ky][x - i] += grad[i] * pixel;
-  }
+    UNROLL for (int ky = 0; ky < KH; ky++) {
+      vec pixel = pixels[ky * pixel_pitch + x];
+      UNROLL for (int i = 0; i < STEP; i++)
+        if (x - i >= 0 && x - i < KW) multiply_add(sums[ky][x - i], grad[i], pixel);
+    }
 }
 
 // The gradient of KH rows of one filter, at stride 1 along the row.
 template <int KH, int KW>
 __attribute__((noinline)) void filter_rows_gradient(const Conv& s, const MapBlock& map,
-                                                    const vec* input, float* filter_grad) {
+                                                    const vec* input, i64 first_ky,
+                                                    float* filter_grad) {
   const i64 pixel_pitch = s.dilation_h * s.padded_w, width = s.out_w;
   vec sums[KH][KW] = {};
   for (i64 y = 0; y < map.rows; y++) {
-    const vec *grads = map.grads + y * map.row_pitch, *pixels = input + y * s.stride_h * s.padded_w;
+    const i64 top = y * s.stride_h + first_ky * s.dilation_h;
+    if (top + (KH - 1) * s.dilation_h < map.live_rows.begin || top >= map.live_rows.end) continue;
+    const vec *grads = map.grads + y * map.row_pitch, *pixels = input + top * s.padded_w;
     i64 x = 0;
     for (; x + 3 <= width; x += 3)
       add_products<KH, KW, 3>(sums, grads + x, pixels + x, pixel_pitch);
@@ -62,7 +66,8 @@ __attribute__((noinline)) void filter_rows_gradient(const Conv& s, const MapBloc
   }
   UNROLL for (int ky = 0; ky < KH; ky++)
 
-  UNROLL for (int kx = 0; kx < KW; kx++) filter_grad[ky * KW + kx] += sum_lanes(sums[ky][kx]);
+    UNROLL for (int kx = 0; kx < KW; kx++)
+      filter_grad[ky * KW + kx] += sum_lanes(sums[ky][kx]);
 }
 
 // Takes as many filter rows at a time as the registers hold.
@@ -70,8 +75,7 @@ template <int KW, int KH = (REGISTERS - 5) / KW < KW ? (REGISTERS - 5) / KW : KW
 INLINE void unrolled_filter_gradient(const Conv& s, const MapBlock& map, const vec* input,
                                      float* filter_grad, i64 ky = 0) {
   for (; ky + KH <= s.kernel_h; ky += KH)
-    filter_rows_gradient<KH, KW>(s, map, input + ky * s.dilation_h * s.padded_w,
-                                 filter_grad + ky * KW);
+    filter_rows_gradient<KH, KW>(s, map, input, ky, filter_grad + ky * KW);
   if constexpr (KH > 1) unrolled_filter_gradient<KW, 1>(s, map, input, filter_grad, ky);
 }
 
@@ -86,8 +90,8 @@ inline void general_filter_gradient(const Conv& s, const MapBlock& map, const ve
         const vec* pixels =
             input + (y * s.stride_h + ky * s.dilation_h) * s.padded_w + kx * s.dilation_w;
         i64 x = 0;
-        for (; x + 4 <= width; x += 4)
-        UNROLL for (int i = 0; i < 4; i++) sums[i] += grads[(x + i) * stride] * pixels[(x + i) * stride];
+        for (; x + 4 <= width; x += 4) UNROLL for (int i = 0; i < 4; i++)
+            sums[i] += grads[(x + i) * stride] * pixels[(x + i) * stride];
         for (; x < width; x++) sums[0] += grads[x * stride] * pixels[x * stride];
       }
       *filter_grad++ += sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
@@ -172,13 +176,11 @@ struct Backward {
     return OK;
   }
 
-  void pair_rows(const Group& group, Window window, i64 rows, RowPair* pairs,
-                 int32_t* starts) const {
+  void pair_rows(Window window, Range live_rows, i64 rows, RowPair* pairs, int32_t* starts) const {
     int32_t count = 0;
     for (i64 y = 0; y < window.rows; y++) {
       starts[y] = count;
-      if (group.bands == 1 && (window.first_row + y < 0 || window.first_row + y >= x.height))
-        continue;
+      if (y < live_rows.begin || y >= live_rows.end) continue;
       for (i64 ky = 0; ky < s.kernel_h; ky++) {
         i64 top = y - ky * s.dilation_h;
         if (top >= 0 && top % s.stride_h == 0 && top / s.stride_h < rows)
@@ -197,7 +199,8 @@ struct Backward {
     RowPair* pairs = row_pairs + thread * pair_count;
     int32_t* starts = row_starts + thread * (in_rows + 1);
     const Window window = s.input_window(group, rows);
-    pair_rows(group, window, rows.size(), pairs, starts);
+    const Range live_rows = s.live_rows(group, window, x.height);
+    pair_rows(window, live_rows, rows.size(), pairs, starts);
 
     move<PACK>(grad, group, s.output_window(group, rows), {0, s.outputs},
                {grads, grad_plane, s.out_w});
@@ -218,7 +221,7 @@ struct Backward {
         if (!filter_grads) continue;
         float* filter_grad = filter_grads + map * (s.taps() + 1);
         filter_grad[s.taps()] += bias_grad;
-        const MapBlock block{map_grad, rows.size(), map_pitch, map_plane};
+        const MapBlock block{map_grad, rows.size(), map_pitch, live_rows};
         if constexpr (KW == 0) general_filter_gradient(s, block, input, filter_grad);
         else unrolled_filter_gradient<KW>(s, block, input, filter_grad);
       }

@@ -2,7 +2,7 @@
 #pragma once
 #include "conv.h"
 
-constexpr i64 FORWARD_BLOCK_PIXELS = 2048 / LANES;
+constexpr i64 FORWARD_BLOCK_PIXELS = 4096 / LANES;
 
 struct Wire {
   i64 plane;  // where the map's input channel starts in the packed block
@@ -17,6 +17,7 @@ struct UnitBlock {
   vec* output;
   uint8_t* winners;  // null when no backward pass follows
   i64 rows;
+  Range live_rows;  // of the input
   bool first_of_output;
 };
 
@@ -25,6 +26,14 @@ __attribute__((noinline)) void pool_tile(const Conv& conv, const UnitBlock unit,
   const Conv s = conv;  // a copy, which the byte stores below cannot alias
   for (i64 y = 0; y < unit.rows; y++) {
     const vec* corner = unit.input + y * s.stride_h * s.padded_w + x * s.stride_w;
+    // The unrolled code has only finite filters, so it can skip their rows that meet the padding.
+    i64 first_ky = 0, end_ky = s.kernel_h;
+    while (KW && first_ky + 1 < end_ky &&
+           y * s.stride_h + first_ky * s.dilation_h < unit.live_rows.begin)
+      first_ky++;
+    while (KW && first_ky + 1 < end_ky &&
+           y * s.stride_h + (end_ky - 1) * s.dilation_h >= unit.live_rows.end)
+      end_ky--;
     vec best[TILE];
     ivec winner[TILE];
     for (int slot = 0; slot < s.pool_size; slot++) {
@@ -32,12 +41,12 @@ __attribute__((noinline)) void pool_tile(const Conv& conv, const UnitBlock unit,
       vec map[TILE];
       UNROLL for (int t = 0; t < TILE; t++)
         map[t] = splat(wire.bias);
-      i64 ky = 0;
+      i64 ky = first_ky;
       do
         add_filter_row<KW>(map, corner + wire.plane + ky * s.dilation_h * s.padded_w,
                            wire.filter + ky * (KW ? KW : s.kernel_w), s.kernel_w, s.stride_w,
                            s.dilation_w);
-      while (++ky < s.kernel_h);
+      while (++ky < end_ky);
       if (slot == 0) {
         UNROLL for (int t = 0; t < TILE; t++)
           best[t] = map[t], winner[t] = ivec{};
@@ -126,8 +135,9 @@ extern "C" Status conv_forward(const Conv& s, const Images& x, const float* weig
     vec *input = scratch + thread * scratch_size, *output = input + input_size;
     if (!cleared[thread]) memset(input, 0, input_size * sizeof(vec));  // the side padding
     cleared[thread] = true;
-    move<PACK>(x, group, s.input_window(group, rows), {0, s.channels},
-               {input + s.pad_left, in_plane, s.padded_w});
+    const Window window = s.input_window(group, rows);
+    const Range live_rows = s.live_rows(group, window, x.height);
+    move<PACK>(x, group, window, {0, s.channels}, {input + s.pad_left, in_plane, s.padded_w});
     const bool no_nan = moderate_filters && is_moderate((float*)input, input_size * LANES);
 
     const Range share = part_of(s.outputs, shares, task % shares);
@@ -138,7 +148,7 @@ extern "C" Status conv_forward(const Conv& s, const Images& x, const float* weig
         uint8_t* won = winners ? winners + s.winner_offset(group, unit, first_row) : nullptr;
         pool_output(s,
                     {wires + unit * s.pool_size, input, output + (o - first) * out_plane, won,
-                     rows.size(), true},
+                     rows.size(), live_rows, true},
                     group.rows * s.out_w * LANES, no_nan ? s.unrolled_width() : 0);
       }
       move<UNPACK>(out, group, s.output_window(group, rows), chunk, {output, out_plane, s.out_w});

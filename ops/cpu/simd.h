@@ -50,12 +50,15 @@ INLINE void store(void* to, V value) {
   memcpy(to, &value, sizeof value);
 }
 
-// Stops the compiler from loading a value again for each multiply-add that uses it.
-INLINE vec in_register(vec value) {
+// sum += a · b. Left to itself, GCC reloads the operands and shuffles the sums between registers.
+INLINE void multiply_add(vec& sum, vec a, vec b) {
 #if defined(USE_AVX2) || (defined(__AVX512F__) && LANES == 16)
-  asm("" : "+v"(value));
+  vec result = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  sum = result;
+#else
+  sum += a * b;
 #endif
-  return value;
 }
 
 INLINE void store_bytes(uint8_t* to, ivec values) {

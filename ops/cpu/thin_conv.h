@@ -32,7 +32,8 @@ __attribute__((noinline)) void multiply_tiles(const Product& product, Range rows
     V sums[ROWS][VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++)
 
-    UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] = p.start ? load<V>(p.start + at[v]) : V{};
+      UNROLL for (int r = 0; r < ROWS; r++)
+        sums[r][v] = p.start ? load<V>(p.start + at[v]) : V{};
     const float* right = p.right;
     for (i64 i = 0; i < p.outer; i++) {
       const float* left = p.left + row * p.row_step + i * p.left_outer;
@@ -42,12 +43,14 @@ __attribute__((noinline)) void multiply_tiles(const Product& product, Range rows
           factors[v] = load<V>(right + at[v]);
         UNROLL for (int r = 0; r < ROWS; r++)
 
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += left[r * p.row_step] * factors[v];
+          UNROLL for (int v = 0; v < VECTORS; v++)
+            sums[r][v] += left[r * p.row_step] * factors[v];
       }
     }
     UNROLL for (int r = 0; r < ROWS; r++)
 
-    UNROLL for (int v = 0; v < VECTORS; v++) store(p.out + (row + r) * p.columns + at[v], sums[r][v]);
+      UNROLL for (int v = 0; v < VECTORS; v++)
+        store(p.out + (row + r) * p.columns + at[v], sums[r][v]);
   }
 }
 

@@ -71,8 +71,8 @@ extern "C" __global__ void conv_forward(const Element* __restrict__ x,
         float row[KW];
         load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
         UNROLL for (int ky = 0; ky < KH; ky++)
-          if (inside(y - ky, ROWS))
-        UNROLL for (int kx = 0; kx < KW; kx++) value[y - ky] += filter[ky * KW + kx] * row[kx];
+          if (inside(y - ky, ROWS)) UNROLL for (int kx = 0; kx < KW; kx++)
+              value[y - ky] += filter[ky * KW + kx] * row[kx];
       }
       UNROLL for (int r = 0; r < ROWS; r++)
         if (slot == 0 || beats(value[r], best[r])) best[r] = value[r], winner[r] = slot;
@@ -146,12 +146,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
           .load(grad, winners, column.image, column.top + pad_top - (KH - 1), column.x, values);
       UNROLL for (int ky = 0; ky < KH; ky++)
 
-      UNROLL for (int kx = 0; kx < KW; kx++)
-      UNROLL for (int r = 0; r < ROWS; r++) sent[kx][r] += filter[ky * KW + kx] * values[r + KH - 1 - ky];
+        UNROLL for (int kx = 0; kx < KW; kx++)
+          UNROLL for (int r = 0; r < ROWS; r++)
+            sent[kx][r] += filter[ky * KW + kx] * values[r + KH - 1 - ky];
     }
   UNROLL for (int kx = 0; kx < KW; kx++)
 
-  UNROLL for (int r = 0; r < ROWS; r++) exchange[kx][r][thread] = sent[kx][r];
+    UNROLL for (int r = 0; r < ROWS; r++)
+      exchange[kx][r][thread] = sent[kx][r];
   __syncthreads();
 
   if (!exists || column.x >= width || thread < lead || thread >= THREADS - pad_left) return;
@@ -200,14 +202,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       float row[KW];
       load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
       UNROLL for (int ky = 0; ky < KH; ky++)
-        if (inside(y - ky, ROWS))
-      UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
-      UNROLL for (int kx = 0; kx < KW; kx++) own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
+        if (inside(y - ky, ROWS)) UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
+            UNROLL for (int kx = 0; kx < KW; kx++)
+              own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
     }
   }
   UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
 
-  UNROLL for (int tap = 0; tap <= TAPS; tap++) partial[f * (TAPS + 1) + tap][threadIdx.x] = own[f][tap];
+    UNROLL for (int tap = 0; tap <= TAPS; tap++)
+      partial[f * (TAPS + 1) + tap][threadIdx.x] = own[f][tap];
   __syncthreads();
 
   if ((int)threadIdx.x >= count * (TAPS + 1)) return;

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from lightning_modules.checkpoints import write_text
 from ops import backends
 
+from ..allocator import keep_freed_memory
 from ..cli import parser_for
 from ..result import commit, hardware
 from . import epoch, measure, operation, present, steps
@@ -87,6 +88,7 @@ def run(command: str, arguments: list[str]) -> None:
     device = torch.device(options.device)
     backends.choose(device.type, device.type, torch.float32, 1)
 
+    keep_freed_memory()  # as `fit` does, and for every contender alike
     machine = {"hardware": hardware(device), "torch": str(torch.__version__), "commit": commit()}
     runners = {
         "operation": lambda: _operation(shapes, device, options),

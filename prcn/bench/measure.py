@@ -106,7 +106,7 @@ def peak_multiply_adds(device: torch.device) -> float:
     results = torch.zeros(1 + threads, dtype=torch.float64)
 
     def loop() -> None:
-        call("peak", "multiply_add", integers(4_000_000, threads), results)
+        call("peak", "peak_loop", integers(4_000_000, threads), results)
 
     loop()
     return _best_rate(loop, float(results[0]), device)

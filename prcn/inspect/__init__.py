@@ -1,6 +1,5 @@
 """inspect: measures and draws the invariance that checkpoints have learned."""
 
-import re
 from pathlib import Path
 
 import torch
