@@ -41,6 +41,7 @@ class TrainingCLI(LightningCLI):
     model: Classifier
 
     def __init__(self, command: str, arguments: list[str]) -> None:
+        _silence_advice()
         self.command, arguments = command, configs_first(arguments)
         self.checkpoint = None
         if path := value_of("--ckpt_path", arguments):
@@ -208,10 +209,13 @@ def _is_not_an_advert(record: logging.LogRecord) -> bool:
     return "Tip:" not in record.getMessage()
 
 
-def run(command: str, arguments: list[str]) -> None:
+def _silence_advice() -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_not_an_advert)
     # Advice on Lightning's DataLoaders, samplers and loggers, none of which are in use here.
     for advice in ("Total length of `list`", "The number of training batches", ".*LeafSpec"):
         warnings.filterwarnings("ignore", message=advice)
+
+
+def run(command: str, arguments: list[str]) -> None:
     keep_freed_memory()
     TrainingCLI(command, arguments).execute()
