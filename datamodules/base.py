@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from lightning import LightningDataModule
 from torch import Tensor
 
 from .batches import Batches, generator_for
-from .image_sets import ImageSet, channel_statistics
+from .image_sets import ImageSet, MemorySet, channel_statistics
 from .transforms import RandomTransform
 
 
@@ -88,6 +89,16 @@ class ImageDataModule(LightningDataModule):
 
     def normalization(self) -> tuple[Tensor, Tensor]:
         return channel_statistics(self.sets["train"])
+
+    def fingerprint(self) -> str | None:
+        """Tells copies of a data set apart by their pixels and labels. None if it streams."""
+        checksum = 0
+        for _, images in sorted(self.sets.items()):
+            if not isinstance(images, MemorySet):
+                return None
+            for tensor in images.images, images.labels:
+                checksum = zlib.crc32(tensor.cpu().contiguous().numpy().data, checksum)
+        return f"{checksum:08x}"
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as plain values, in a config's form."""

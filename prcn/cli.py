@@ -13,6 +13,7 @@ COMMANDS = {
     "test": ("training", "score a checkpoint on the test set"),
     "predict": ("predict", "label image files"),
     "sweep": ("sweep", "run a W&B grid file on this machine, with no account"),
+    "report": ("report", "turn run folders into tables, plots and one HTML page"),
     "inspect": ("inspect", "measure and draw the invariance that checkpoints have learned"),
     "export": ("export", "write a checkpoint as ONNX or a torch.export program"),
     "bench": ("bench", "check the kernels' values, then time them"),

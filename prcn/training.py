@@ -180,6 +180,8 @@ class TrainingCLI(LightningCLI):
         if not self.trainer.is_global_zero or self.folder is None or self.folder.path is None:
             return {}
         result = describe_run(self.model, self.folder.history)
+        if isinstance(self.datamodule, ImageDataModule):
+            result["data_fingerprint"] = self.datamodule.fingerprint()
         write_text(self.folder.path / RESULT, json.dumps(result, indent=2) + "\n")
         self._print_scores("test")
         print(f"Run folder: {self.folder.path}")

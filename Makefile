@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# gpu-check uses the packages that are there: .venv's if it exists, else the system's.
+AT_HAND := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+.PHONY: install quickstart test lint gpu-check bench docs wheel-check
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -e '.[quickstart]'
+	if nvidia-smi -L >/dev/null 2>&1; then \
+	  cuda=$$($(BIN)/python -c 'import torch; print((torch.version.cuda or "").split(".")[0])'); \
+	  test -z "$$cuda" || $(BIN)/python -m pip install -q -e ".[cuda$$cuda]"; \
+	fi
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -m pip install -q -e '.[dev,export]'
+	touch $@
+
+quickstart: .venv/installed
+	$(BIN)/python train.py fit --config quickstart
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-check: .venv/installed-dev
+	PYTHON=$(CURDIR)/$(BIN)/python bash scripts/check_install.sh
+
+gpu-check:
+	PYTHON=$(AT_HAND) bash scripts/gpu_check.sh
+
+bench: .venv/installed
+	$(BIN)/python train.py bench --suite operation steps epoch scaling
+	$(BIN)/python train.py bench --suite sweeps --rounds 3
+
+docs: .venv/installed
+	$(BIN)/python -m scripts.update_docs

@@ -1,0 +1,86 @@
+"""Pools runs that differ in their seed alone, and compares the pools."""
+
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from scipy import stats
+
+from . import paper
+from .runs import Run
+
+
+@dataclass
+class Group:
+    settings: dict[str, Any]
+    runs: list[Run]
+    model: str = ""  # the network, and whatever sets its recipe apart
+    task: str = ""  # the data set, and whatever sets its settings apart
+
+    @property
+    def data_set(self) -> str:
+        return str(self.settings.get("data.class_path", "")).rpartition(".")[2]
+
+    def percent(self, metric: str = "test_accuracy") -> list[float]:
+        return [100 * run[metric] for run in self.runs if metric in run]
+
+
+def partition(groups: list[Group], ignoring: Callable[[str], bool]) -> list[list[Group]]:
+    """Sets of groups whose settings agree on all but the ignored names."""
+    parts = defaultdict(list)
+    for group in groups:
+        kept = {name: value for name, value in group.settings.items() if not ignoring(name)}
+        parts[json.dumps(kept, sort_keys=True)].append(group)
+    return list(parts.values())
+
+
+def differences(group: Group, others: list[Group], wanted: Callable[[str], bool]) -> list[str]:
+    """The group's values for the wanted settings that are not the same in all the others."""
+    names = sorted({name for other in others for name in other.settings if wanted(name)})
+    varied = [n for n in names if any(o.settings.get(n) != group.settings.get(n) for o in others)]
+    return [f"{name.partition('.')[2]}={group.settings.get(name)}" for name in varied]
+
+
+def is_data(name: str) -> bool:
+    return name.startswith("data.") and name != "data.batch_size"
+
+
+def _is_recipe(name: str) -> bool:
+    return not is_data(name) and not name.startswith("model.backbone.")
+
+
+def pool(runs: list[Run]) -> tuple[list[Group], list[Run]]:
+    """The groups, and the runs that are left out because they repeat a seed."""
+    singles = [Group(run["settings"], [run]) for run in runs if run["status"] == "finished"]
+    groups, repeats = [], []
+    for alike in partition(singles, lambda name: False):
+        by_seed: dict[int, Run] = {}
+        for run in (single.runs[0] for single in alike):
+            if by_seed.setdefault(run["seed"], run) is not run:
+                repeats.append(run)
+        groups.append(Group(alike[0].settings, [by_seed[seed] for seed in sorted(by_seed)]))
+    for group in groups:
+        kin = [other for other in groups if other.data_set == group.data_set]
+        group.model = ", ".join([paper.identify(group.settings)[1], *differences(group, kin, _is_recipe)])
+        apart = differences(group, kin, lambda name: is_data(name) and name != "data.fingerprint")
+        twins = [o for o in kin if not differences(group, [o], lambda n: is_data(n) and n != "data.fingerprint")]
+        apart += differences(group, twins, lambda name: name == "data.fingerprint")
+        group.task = ", ".join([group.data_set, *apart])
+    return sorted(groups, key=lambda g: (g.task, paper.identify(g.settings)[0], g.model)), repeats
+
+
+def difference(values: list[float], baseline: list[float]) -> tuple[float, float | None]:
+    """Of the means, with the half-width of Welch's 95% interval if the runs allow one."""
+    gap = statistics.mean(values) - statistics.mean(baseline)
+    if min(len(values), len(baseline)) < 2:
+        return gap, None
+    parts = [(statistics.variance(sample) / len(sample), len(sample)) for sample in (values, baseline)]
+    variance = sum(part for part, _ in parts)
+    if variance == 0:
+        return gap, None
+    freedom = variance**2 / sum(part**2 / (count - 1) for part, count in parts)
+    return gap, float(stats.t.ppf(0.975, freedom)) * math.sqrt(variance)

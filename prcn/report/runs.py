@@ -1,0 +1,96 @@
+"""Reads run folders, and the files of rows that stand in for them in results/."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_modules.run_folder import RESULT
+from lightning_modules.wandb_logging import dotted
+
+from ..sweep import FAILURE, LOG
+
+Run = dict[str, Any]
+
+# They decide where and how a run is carried out or shown, not what it learns.
+_INCIDENTAL = {
+    *("seed_everything", "wandb", "model.compile", "model.backbone.backend"),
+    *("data.url", "data.max_memory_mb"),
+    *(
+        f"trainer.{name}"
+        for name in (
+            *("accelerator", "strategy", "devices", "num_nodes", "logger", "log_every_n_steps"),
+            *("enable_progress_bar", "enable_model_summary", "default_root_dir", "profiler"),
+        )
+    ),
+}
+_TRAINER_DEFAULTS = {
+    "fast_dev_run": False,
+    "max_steps": -1,
+    "overfit_batches": 0,
+    "check_val_every_n_epoch": 1,
+    "num_sanity_val_steps": 0,
+    "accumulate_grad_batches": 1,
+    "inference_mode": True,
+    "use_distributed_sampler": True,
+    "detect_anomaly": False,
+    "barebones": False,
+    "sync_batchnorm": False,
+    "reload_dataloaders_every_n_epochs": 0,
+    "enable_autolog_hparams": True,
+}
+
+
+def _settings(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        name: value
+        for name, value in dotted(config).items()
+        if name not in _INCIDENTAL and value not in (None, _TRAINER_DEFAULTS.get(name.removeprefix("trainer.")))
+    }
+    # A published data set is the same wherever it lies, but copies such as a lossy one are not.
+    if fingerprint := result.pop("data_fingerprint", None):
+        settings.pop("data.root", None)
+        settings["data.fingerprint"] = fingerprint
+    return settings | {"trainer.processes": result.pop("processes", 1)}
+
+
+def _read_folder(folder: Path) -> Run:
+    if not (folder / RESULT).exists():
+        failed = (folder / FAILURE).exists()
+        why = (folder / FAILURE).read_text().strip() if failed else "it has no result yet"
+        return {"name": str(folder), "status": "failed" if failed else "unfinished", "why": why}
+    try:
+        result = json.loads((folder / RESULT).read_bytes())
+        settings = _settings(yaml.safe_load((folder / "config.yaml").read_bytes()), result)
+        return {"name": folder.name, "status": "finished", "settings": settings, "test_accuracy": result["test_accuracy"], **result}
+    except (OSError, ValueError, KeyError, AttributeError, yaml.YAMLError) as error:
+        return {"name": str(folder), "status": "failed", "why": f"its files cannot be read: {error!r}"}
+
+
+def _read_rows(path: Path) -> list[Run]:
+    try:
+        rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        return [row for row in rows if row["status"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a runs.jsonl that `report` wrote ({error}).") from error
+
+
+def read_runs(sources: list[Path]) -> list[Run]:
+    runs, seen = [], set()
+    for source in sources:
+        if source.is_file():
+            runs += _read_rows(source)
+        elif not source.is_dir():
+            raise FileNotFoundError(f"{source} does not exist. Give run folders, or folders that hold them.")
+        for parent, folders, files in os.walk(source):
+            folders.sort()
+            if {RESULT, FAILURE, LOG} & set(files) or ("config.yaml" in files and "checkpoints" in folders):
+                folders.clear()
+                if Path(parent).resolve() not in seen:
+                    seen.add(Path(parent).resolve())
+                    runs.append(_read_folder(Path(parent)))
+    if not runs:
+        raise FileNotFoundError(f"There are no runs in {', '.join(map(str, sources))}.")
+    return runs

@@ -1,0 +1,99 @@
+import json
+
+import pytest
+import yaml
+from scipy import stats
+
+from prcn.report.groups import difference
+from tests.running import prcn, refused, small_fit
+
+CONVNET = {"class_path": "lightning_modules.backbones.MNISTConvNet", "width": 36, "pooling_net": False}
+
+
+def write_run(folder, accuracy, seed, backbone=CONVNET, lr=0.1, pixels="a", **data):
+    folder = folder / str(len(list(folder.iterdir())))
+    folder.mkdir()
+    data = {"class_path": "datamodules.MNIST", "root": f"/data/{seed}", "rotation": 0, "shift": 0} | data
+    config = {"seed_everything": seed, "model": {"backbone": backbone, "lr": lr}, "data": data}
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    result = {"test_accuracy": accuracy, "seed": seed, "epochs": 8, "seconds": 10, "parameters": 1000}
+    result |= {"backend": "torch" if "Conv" in backbone["class_path"] else "cpu", "data_fingerprint": pixels}
+    (folder / "result.json").write_text(json.dumps(result))
+    return folder
+
+
+def report(source, out, *flags):
+    prcn("report", source, f"--out={out}", *flags)
+    lines = (out / "report.md").read_text().splitlines()
+    return [[cell.strip() for cell in line.split(" | ")] for line in (x.strip("| ") for x in lines)]
+
+
+def prc(G=3, **more):
+    return {"class_path": "lightning_modules.backbones.MNISTPRC", "G": G, "pooling_net": True, "connectome": "random"} | more
+
+
+@pytest.fixture
+def runs(tmp_path):
+    (tmp_path / "runs").mkdir()
+    return tmp_path / "runs"
+
+
+def test_seeds_are_pooled_and_compared(tmp_path, runs):
+    for seed, accuracy in enumerate([0.90, 0.91, 0.92]):
+        write_run(runs, accuracy, seed)
+        write_run(runs, accuracy + 0.05, seed, prc())
+    write_run(runs, 0.5, 0)  # a repeat of seed 0
+    rows = report(runs, tmp_path / "out")
+    assert ["ConvNet (36)", "3", "8", "91.00 ± 1.00", "baseline", "1,000", "10"] in rows
+    assert ["PRC-NPTN (12, 3)", "3", "8", "96.00 ± 1.00", "+5.00 [+2.73, +7.27]", "1,000", "10"] in rows
+    assert ["6", "repeat"] in [row[:2] for row in rows]
+    again = report(tmp_path / "out" / "runs.jsonl", tmp_path / "again", "--baseline=PRC")
+    assert ["ConvNet (36)", "3", "8", "91.00 ± 1.00", "-5.00 [-7.27, -2.73]", "1,000", "10"] in again
+
+
+def test_the_interval_is_welchs():
+    ours, theirs = [1.0, 4.0, 2.5, 3.0], [0.5, 0.7]
+    gap, margin = difference(ours, theirs)
+    interval = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval()
+    assert (gap - margin, gap + margin) == pytest.approx(tuple(interval))
+
+
+@pytest.mark.parametrize(
+    ("change", "label"),
+    [({"lr": 0.2}, "lr=0.2"), ({"rotation": 30}, "rotation=30"), ({"pixels": "b"}, "fingerprint=b"), ({"batch_size": 8}, "batch_size=8")],
+)
+def test_other_settings_are_never_pooled(tmp_path, runs, change, label):
+    write_run(runs, 0.9, 0)
+    write_run(runs, 0.8, 1, **change)
+    rows = report(runs, tmp_path / "out")
+    assert sorted(row[3] for row in rows if row[0].startswith("ConvNet")) == ["80.00", "90.00"]
+    assert any(label in row[0] for row in rows)
+
+
+def test_plots_go_into_the_page_and_text_stays_text(tmp_path, runs):
+    for rotation, shift in (0, 0), (90, 0), (90, 12):
+        write_run(runs, 0.9, 0, rotation=rotation, shift=shift)
+    for G, CMP in (4, 1), (4, 2), (8, 2):
+        write_run(runs, 0.9, 0, prc(G, CMP=CMP))
+    for name, file in ("<b>bold", "error.txt"), ("paused", "log.txt"):
+        (runs / name).mkdir()
+        (runs / name / file).write_text("<script>oops</script>")
+    statuses = [row[1] for row in report(runs, tmp_path / "out") if len(row) == 3]
+    assert statuses == ["status", "failed", "unfinished"]
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert page.count('src="data:image/png') == page.count("src=") == 3
+    assert "&lt;script&gt;oops" in page and "<script" not in page and "<b>" not in page
+
+
+def test_real_runs_and_the_papers_figure(tmp_path, data_root):
+    flags = "--config=eth80/prc_c", f"--data.root={data_root}", "--data.size=16", "--trainer.max_epochs=1"
+    prcn("fit", *flags, "--trainer.limit_train_batches=1", f"--run_dir={tmp_path / 'runs' / 'eth'}")
+    prcn(*small_fit(data_root, 1), f"--run_dir={tmp_path / 'runs' / 'mnist'}")
+    rows = {row[0]: row for row in report(tmp_path / "runs", tmp_path / "out")}
+    assert {"96.40", "39,432", "1,220"} <= set(rows["PRC-NPTN C (8, 4)"])
+    assert "2,140,704" in rows["PRC-NPTN (12, 3)"]  # 25·(36·28² + 576·9²) + 2·(12²·28² + 16²·9²) + 1440
+    assert str(data_root) not in (tmp_path / "out" / "runs.jsonl").read_text()
+
+
+def test_nothing_to_report(tmp_path, capsys):
+    assert "no runs" in refused(capsys, "report", tmp_path)

@@ -1,0 +1,53 @@
+"""A short training run through Lightning, with nothing that `make gpu-check` may lack."""
+
+import pytest
+import torch
+from lightning import Callback, Trainer
+
+from datamodules import MNIST
+from lightning_modules import Classifier
+from lightning_modules.backbones import MNISTPRC
+from tests.fixtures import write_mnist
+
+
+def train(tmp_path, device, precision="32-true", compile=False, callbacks=()):
+    data = MNIST(write_mnist(tmp_path, train=1280, test=200), rotation=5)
+    model = Classifier(MNISTPRC(backend=device), compile=compile)
+    trainer = Trainer(
+        accelerator=device,
+        devices=1,
+        max_epochs=4,
+        precision=precision,
+        gradient_clip_val=1,
+        callbacks=list(callbacks),
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(model, data)
+    return trainer.test(model, data, verbose=False)[0]["test_accuracy"]
+
+
+def test_the_run_learns_on_the_cpu(tmp_path):
+    assert train(tmp_path, "cpu") > 0.7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"precision": "16-mixed"}, {"compile": True}], ids=str)
+def test_the_run_learns_on_a_gpu(tmp_path, options):
+    assert train(tmp_path, "cuda", **options) > 0.7
+
+
+class ForbidWaiting(Callback):
+    """From the start of one step to the start of a later one, so that making batches counts too."""
+
+    def on_train_batch_start(self, trainer, model, batch, batch_idx):
+        torch.cuda.set_sync_debug_mode("error" if 5 <= batch_idx < 10 else "default")
+
+
+@pytest.mark.gpu
+def test_steps_do_not_wait_for_the_gpu(tmp_path):
+    try:
+        assert train(tmp_path, "cuda", callbacks=[ForbidWaiting()]) > 0.7
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
