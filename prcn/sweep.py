@@ -42,7 +42,7 @@ def _start(point: Point, folder: Path, environment: dict[str, str]) -> subproces
     folder.mkdir(exist_ok=True)
     (folder / FAILURE).unlink(missing_ok=True)
     arguments = [f"--ckpt_path={folder / LAST}"] if (folder / LAST).exists() else point.arguments
-    command = [sys.executable, "-m", "prcn", "fit", *arguments, f"--run_dir={folder}"]
+    command = [sys.executable, "-P", "-m", "prcn", "fit", *arguments, f"--run_dir={folder}"]
     with (folder / LOG).open("ab") as log:
         return subprocess.Popen(
             command, stdout=log, stderr=log, stdin=subprocess.DEVNULL, env=environment

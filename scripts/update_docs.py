@@ -32,7 +32,10 @@ def _speed_headline(records: dict[str, Any]) -> str:
     ]
     for task, step in records["cpu-steps"]["results"].items():
         convnet = min(timing["ms"] for name, timing in step.items() if name.startswith("ConvNet"))
-        ratios = f"{step['PRC, plain']['ms'] / step['PRC']['ms']:.1f}×", f"{convnet / step['PRC']['ms']:.2f}×"
+        ratios = (
+            f"{step['PRC, plain']['ms'] / step['PRC']['ms']:.1f}×",
+            f"{convnet / step['PRC']['ms']:.2f}×",
+        )
         rows.append(dict(zip(rows[0], (f"a training step on {task}", *ratios), strict=True)))
     return f"{tables.markdown(rows)}\n\nMeasured side by side on {operation['hardware']}."
 
@@ -53,14 +56,22 @@ def _invariance() -> str:
 
 
 def blocks() -> dict[str, str]:
-    records = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("benchmarks/*.json")}
+    records = {
+        path.stem: json.loads(path.read_text()) for path in RESULTS.glob("benchmarks/*.json")
+    }
     by_task = tables.by_task(_groups(), None)
     brief = ("model", "runs", "epochs", "test %", "parameters")
-    headline = [{"task": task} | {c: row[c] for c in brief} for task, rows in by_task.items() for row in rows]
+    headline = [
+        {"task": task} | {c: row[c] for c in brief}
+        for task, rows in by_task.items()
+        for row in rows
+    ]
     return {name: present.markdown(record) for name, record in records.items()} | {
         "speed": _speed_headline(records),
         "accuracy": tables.markdown(headline),
-        "runs": "\n\n".join(f"### {task}\n\n{tables.markdown(rows)}" for task, rows in by_task.items()),
+        "runs": "\n\n".join(
+            f"### {task}\n\n{tables.markdown(rows)}" for task, rows in by_task.items()
+        ),
         "invariance": _invariance(),
     }
 

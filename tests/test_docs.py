@@ -14,7 +14,9 @@ each_page = pytest.mark.parametrize("page", update_docs.PAGES, ids=lambda path: 
 
 
 def code_blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return re.findall(
+        rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.DOTALL
+    )
 
 
 def run_python(page):

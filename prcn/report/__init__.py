@@ -34,7 +34,11 @@ _LEFT_OUT = "Runs left out"
 
 
 def _left_out(runs: list[Run], repeats: list[Run]) -> tables.Table:
-    rows = [{"run": r["name"], "status": r["status"], "why": r["why"]} for r in runs if r["status"] != "finished"]
+    rows = [
+        {"run": r["name"], "status": r["status"], "why": r["why"]}
+        for r in runs
+        if r["status"] != "finished"
+    ]
     why = "another run has the same settings and seed"
     return rows + [{"run": run["name"], "status": "repeat", "why": why} for run in repeats]
 
@@ -57,23 +61,39 @@ def _page(sections: dict[str, tables.Table], pictures: list[plots.Plot]) -> str:
         parts.append(f'<h2>{html.escape(title)}</h2><div class="{kind}">{cells}</div>')
     for caption, path in pictures:
         data, text = base64.b64encode(path.read_bytes()).decode(), html.escape(caption)
-        parts.append(f'<figure><img alt="{text}" src="data:image/png;base64,{data}"><figcaption>{text}</figcaption></figure>')
+        parts.append(
+            f'<figure><img alt="{text}" src="data:image/png;base64,{data}"><figcaption>{text}</figcaption></figure>'
+        )
     return "\n".join(parts) + "\n"
 
 
 def run(command: str, arguments: list[str]) -> None:
     parser = parser_for(command)
-    parser.add_argument("sources", nargs="+", type=Path, help="run folders, folders of them, or runs.jsonl files")
+    parser.add_argument(
+        "sources", nargs="+", type=Path, help="run folders, folders of them, or runs.jsonl files"
+    )
     parser.add_argument("--out", type=Path, default="report", help="default: %(default)s")
-    parser.add_argument("--baseline", help="part of a model's name; default: each task's first ConvNet")
+    parser.add_argument(
+        "--baseline", help="part of a model's name; default: each task's first ConvNet"
+    )
     options = parser.parse_args(arguments)
-    runs, out = read_runs([source.expanduser() for source in options.sources]), options.out.expanduser()
+    runs, out = (
+        read_runs([source.expanduser() for source in options.sources]),
+        options.out.expanduser(),
+    )
     groups, repeats = pool(runs)
     sections = tables.by_task(groups, options.baseline)
     if left_out := _left_out(runs, repeats):
         sections[_LEFT_OUT] = left_out
-    pictures = [plot for draw in (plots.accuracies, plots.errors_by_level, plots.heat_maps) for plot in draw(groups, out)]
+    pictures = [
+        plot
+        for draw in (plots.accuracies, plots.errors_by_level, plots.heat_maps)
+        for plot in draw(groups, out)
+    ]
     write_text(out / "report.md", _markdown(sections, pictures))
     write_text(out / "report.html", _page(sections, pictures))
-    write_text(out / "runs.jsonl", "".join(json.dumps(run) + "\n" for group in groups for run in group.runs))
+    write_text(
+        out / "runs.jsonl",
+        "".join(json.dumps(run) + "\n" for group in groups for run in group.runs),
+    )
     print(_markdown(sections, []), f"Wrote {out / 'report.html'}", sep="\n")

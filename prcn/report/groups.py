@@ -65,9 +65,15 @@ def pool(runs: list[Run]) -> tuple[list[Group], list[Run]]:
         groups.append(Group(alike[0].settings, [by_seed[seed] for seed in sorted(by_seed)]))
     for group in groups:
         kin = [other for other in groups if other.data_set == group.data_set]
-        group.model = ", ".join([paper.identify(group.settings)[1], *differences(group, kin, _is_recipe)])
+        group.model = ", ".join(
+            [paper.identify(group.settings)[1], *differences(group, kin, _is_recipe)]
+        )
         apart = differences(group, kin, lambda name: is_data(name) and name != "data.fingerprint")
-        twins = [o for o in kin if not differences(group, [o], lambda n: is_data(n) and n != "data.fingerprint")]
+        twins = [
+            o
+            for o in kin
+            if not differences(group, [o], lambda n: is_data(n) and n != "data.fingerprint")
+        ]
         apart += differences(group, twins, lambda name: name == "data.fingerprint")
         group.task = ", ".join([group.data_set, *apart])
     return sorted(groups, key=lambda g: (g.task, paper.identify(g.settings)[0], g.model)), repeats
@@ -78,7 +84,9 @@ def difference(values: list[float], baseline: list[float]) -> tuple[float, float
     gap = statistics.mean(values) - statistics.mean(baseline)
     if min(len(values), len(baseline)) < 2:
         return gap, None
-    parts = [(statistics.variance(sample) / len(sample), len(sample)) for sample in (values, baseline)]
+    parts = [
+        (statistics.variance(sample) / len(sample), len(sample)) for sample in (values, baseline)
+    ]
     variance = sum(part for part, _ in parts)
     if variance == 0:
         return gap, None

@@ -35,7 +35,9 @@ def identify(settings: dict[str, Any]) -> tuple[int, str, float | None]:
     arguments = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
     kind = arguments.pop("class_path").removeprefix("lightning_modules.backbones.")
     arguments = {name: value for name, value in arguments.items() if name not in _FROM_THE_DATA}
-    task = [settings.get(f"data.{name}") for name in ("class_path", "protocol", "rotation", "shift")]
+    task = [
+        settings.get(f"data.{name}") for name in ("class_path", "protocol", "rotation", "shift")
+    ]
     for place, (name, known_kind, known_arguments, accuracy) in enumerate(NETWORKS):
         if (kind, arguments) == (known_kind, known_arguments):
             return place, name, accuracy if task == ["datamodules.ETH80", "random", 0, 0] else None

@@ -30,7 +30,9 @@ def accuracies(groups: list[Group], out: Path) -> Iterator[Plot]:
                 values = group.percent()
                 axes.scatter(values, [row] * len(values), 18, COLOURS[0], alpha=0.6, linewidths=0)
                 axes.scatter([statistics.mean(values)], [row], 130, "black", marker="|")
-            axes.set_yticks(range(len(task)), [textwrap.fill(group.model, 50) for group in task], size=8)
+            axes.set_yticks(
+                range(len(task)), [textwrap.fill(group.model, 50) for group in task], size=8
+            )
             axes.set(title=task[0].task, ylim=(len(task) - 0.5, -0.5))
             axes.grid(axis="x", alpha=0.3)
         axes.set_xlabel("test accuracy (%)")
@@ -60,15 +62,24 @@ def errors_by_level(groups: list[Group], out: Path) -> Iterator[Plot]:
             panels = drawing.subplots(1, len(progressions), squeeze=False)[0]
             for axes, (label, steps) in zip(panels, progressions.items(), strict=True):
                 for model in models:
-                    errors = {_level(g): [100 - v for v in g.percent()] for g in family if g.model == model}
+                    errors = {
+                        _level(g): [100 - v for v in g.percent()]
+                        for g in family
+                        if g.model == model
+                    }
                     samples = [errors.get(step, [math.nan]) for step in steps]
-                    means, spreads = zip(*((statistics.mean(s), _deviation(s)) for s in samples), strict=True)
+                    means, spreads = zip(
+                        *((statistics.mean(s), _deviation(s)) for s in samples), strict=True
+                    )
                     axes.errorbar(range(len(steps)), means, spreads, label=model)
                 ticks = [f"{r:g}, {s:g}" if "," in label else f"{r + s:g}" for r, s in steps]
                 axes.set_xticks(range(len(steps)), ticks)
                 axes.set(xlabel=label, ylabel="test error (%)", ylim=(0, None))
             drawing.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
-        yield f"{family[0].data_set}: test error against the transformation, mean ± standard deviation.", path.with_suffix(".png")
+        yield (
+            f"{family[0].data_set}: test error against the transformation, mean ± standard deviation.",
+            path.with_suffix(".png"),
+        )
 
 
 def heat_maps(groups: list[Group], out: Path) -> Iterator[Plot]:
@@ -76,17 +87,31 @@ def heat_maps(groups: list[Group], out: Path) -> Iterator[Plot]:
     grids = [family for family in partition(pooled, lambda name: name in _GRID) if len(family) > 2]
     for number, family in enumerate(grids, 1):
         stage = "val" if all(group.percent("val_accuracy") for group in family) else "test"
-        cells = {tuple(g.settings[name] for name in _GRID): statistics.mean(g.percent(f"{stage}_accuracy")) for g in family}
+        cells = {
+            tuple(g.settings[name] for name in _GRID): statistics.mean(
+                g.percent(f"{stage}_accuracy")
+            )
+            for g in family
+        }
         rows, columns = (sorted({cell[axis] for cell in cells}) for axis in (0, 1))
         middle = (min(cells.values()) + max(cells.values())) / 2
         with figure(out / f"g-cmp-{number}", 4.5, 3.2) as drawing:
             axes = drawing.add_subplot(xlabel="CMP", ylabel="G")
             values = [[cells.get((g, size), math.nan) for size in columns] for g in rows]
             image = axes.imshow(values, cmap="Blues", origin="lower", aspect="auto")
-            drawing.colorbar(image, label=f"{'validation' if stage == 'val' else 'test'} accuracy (%)")
+            drawing.colorbar(
+                image, label=f"{'validation' if stage == 'val' else 'test'} accuracy (%)"
+            )
             axes.set_xticks(range(len(columns)), columns)
             axes.set_yticks(range(len(rows)), rows)
             for (g, size), value in cells.items():
                 colour = "white" if value > middle else "black"
-                axes.text(columns.index(size), rows.index(g), f"{value:.2f}", ha="center", va="center", color=colour)
+                axes.text(
+                    columns.index(size),
+                    rows.index(g),
+                    f"{value:.2f}",
+                    ha="center",
+                    va="center",
+                    color=colour,
+                )
         yield f"{family[0].task}: G × CMP around {family[0].model}.", out / f"g-cmp-{number}.png"

@@ -47,7 +47,8 @@ def _settings(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
     settings = {
         name: value
         for name, value in dotted(config).items()
-        if name not in _INCIDENTAL and value not in (None, _TRAINER_DEFAULTS.get(name.removeprefix("trainer.")))
+        if name not in _INCIDENTAL
+        and value not in (None, _TRAINER_DEFAULTS.get(name.removeprefix("trainer.")))
     }
     # A published data set is the same wherever it lies, but copies such as a lossy one are not.
     if fingerprint := result.pop("data_fingerprint", None):
@@ -64,9 +65,19 @@ def _read_folder(folder: Path) -> Run:
     try:
         result = json.loads((folder / RESULT).read_bytes())
         settings = _settings(yaml.safe_load((folder / "config.yaml").read_bytes()), result)
-        return {"name": folder.name, "status": "finished", "settings": settings, "test_accuracy": result["test_accuracy"], **result}
+        return {
+            "name": folder.name,
+            "status": "finished",
+            "settings": settings,
+            "test_accuracy": result["test_accuracy"],
+            **result,
+        }
     except (OSError, ValueError, KeyError, AttributeError, yaml.YAMLError) as error:
-        return {"name": str(folder), "status": "failed", "why": f"its files cannot be read: {error!r}"}
+        return {
+            "name": str(folder),
+            "status": "failed",
+            "why": f"its files cannot be read: {error!r}",
+        }
 
 
 def _read_rows(path: Path) -> list[Run]:
@@ -83,10 +94,14 @@ def read_runs(sources: list[Path]) -> list[Run]:
         if source.is_file():
             runs += _read_rows(source)
         elif not source.is_dir():
-            raise FileNotFoundError(f"{source} does not exist. Give run folders, or folders that hold them.")
+            raise FileNotFoundError(
+                f"{source} does not exist. Give run folders, or folders that hold them."
+            )
         for parent, folders, files in os.walk(source):
             folders.sort()
-            if {RESULT, FAILURE, LOG} & set(files) or ("config.yaml" in files and "checkpoints" in folders):
+            if {RESULT, FAILURE, LOG} & set(files) or (
+                "config.yaml" in files and "checkpoints" in folders
+            ):
                 folders.clear()
                 if Path(parent).resolve() not in seen:
                     seen.add(Path(parent).resolve())

@@ -20,20 +20,27 @@ def _against(group: Group, baseline: Group | None) -> str:
     if baseline is None or group is baseline:
         return "baseline" if baseline else ""
     gap, margin = difference(group.percent(), baseline.percent())
-    return f"{gap:+.2f}" + ("" if margin is None else f" [{gap - margin:+.2f}, {gap + margin:+.2f}]")
+    return f"{gap:+.2f}" + (
+        "" if margin is None else f" [{gap - margin:+.2f}, {gap + margin:+.2f}]"
+    )
 
 
 def _baseline(groups: list[Group], name: str | None) -> Group | None:
     if name is None:
         candidates = [group for group in groups if group.runs[0].get("backend") == "torch"]
     else:
-        candidates = [g for g in groups if g.model == name] or [g for g in groups if name in g.model]
+        candidates = [g for g in groups if g.model == name] or [
+            g for g in groups if name in g.model
+        ]
     return candidates[0] if candidates else None
 
 
 def _row(group: Group, baseline: Group | None) -> dict[str, str]:
     first, published = group.runs[0], paper.identify(group.settings)[2]
-    sizes = {name.replace("_", "-"): first.get(name) for name in ("parameters", "filters", "multiply_adds")}
+    sizes = {
+        name.replace("_", "-"): first.get(name)
+        for name in ("parameters", "filters", "multiply_adds")
+    }
     return {
         "model": group.model,
         "runs": str(len(group.runs)),

@@ -7,17 +7,35 @@ from scipy import stats
 from prcn.report.groups import difference
 from tests.running import prcn, refused, small_fit
 
-CONVNET = {"class_path": "lightning_modules.backbones.MNISTConvNet", "width": 36, "pooling_net": False}
+CONVNET = {
+    "class_path": "lightning_modules.backbones.MNISTConvNet",
+    "width": 36,
+    "pooling_net": False,
+}
 
 
 def write_run(folder, accuracy, seed, backbone=CONVNET, lr=0.1, pixels="a", **data):
     folder = folder / str(len(list(folder.iterdir())))
     folder.mkdir()
-    data = {"class_path": "datamodules.MNIST", "root": f"/data/{seed}", "rotation": 0, "shift": 0} | data
+    data = {
+        "class_path": "datamodules.MNIST",
+        "root": f"/data/{seed}",
+        "rotation": 0,
+        "shift": 0,
+    } | data
     config = {"seed_everything": seed, "model": {"backbone": backbone, "lr": lr}, "data": data}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    result = {"test_accuracy": accuracy, "seed": seed, "epochs": 8, "seconds": 10, "parameters": 1000}
-    result |= {"backend": "torch" if "Conv" in backbone["class_path"] else "cpu", "data_fingerprint": pixels}
+    result = {
+        "test_accuracy": accuracy,
+        "seed": seed,
+        "epochs": 8,
+        "seconds": 10,
+        "parameters": 1000,
+    }
+    result |= {
+        "backend": "torch" if "Conv" in backbone["class_path"] else "cpu",
+        "data_fingerprint": pixels,
+    }
     (folder / "result.json").write_text(json.dumps(result))
     return folder
 
@@ -29,7 +47,12 @@ def report(source, out, *flags):
 
 
 def prc(G=3, **more):
-    return {"class_path": "lightning_modules.backbones.MNISTPRC", "G": G, "pooling_net": True, "connectome": "random"} | more
+    return {
+        "class_path": "lightning_modules.backbones.MNISTPRC",
+        "G": G,
+        "pooling_net": True,
+        "connectome": "random",
+    } | more
 
 
 @pytest.fixture
@@ -45,10 +68,26 @@ def test_seeds_are_pooled_and_compared(tmp_path, runs):
     write_run(runs, 0.5, 0)  # a repeat of seed 0
     rows = report(runs, tmp_path / "out")
     assert ["ConvNet (36)", "3", "8", "91.00 ± 1.00", "baseline", "1,000", "10"] in rows
-    assert ["PRC-NPTN (12, 3)", "3", "8", "96.00 ± 1.00", "+5.00 [+2.73, +7.27]", "1,000", "10"] in rows
+    assert [
+        "PRC-NPTN (12, 3)",
+        "3",
+        "8",
+        "96.00 ± 1.00",
+        "+5.00 [+2.73, +7.27]",
+        "1,000",
+        "10",
+    ] in rows
     assert ["6", "repeat"] in [row[:2] for row in rows]
     again = report(tmp_path / "out" / "runs.jsonl", tmp_path / "again", "--baseline=PRC")
-    assert ["ConvNet (36)", "3", "8", "91.00 ± 1.00", "-5.00 [-7.27, -2.73]", "1,000", "10"] in again
+    assert [
+        "ConvNet (36)",
+        "3",
+        "8",
+        "91.00 ± 1.00",
+        "-5.00 [-7.27, -2.73]",
+        "1,000",
+        "10",
+    ] in again
 
 
 def test_the_interval_is_welchs():
@@ -60,7 +99,12 @@ def test_the_interval_is_welchs():
 
 @pytest.mark.parametrize(
     ("change", "label"),
-    [({"lr": 0.2}, "lr=0.2"), ({"rotation": 30}, "rotation=30"), ({"pixels": "b"}, "fingerprint=b"), ({"batch_size": 8}, "batch_size=8")],
+    [
+        ({"lr": 0.2}, "lr=0.2"),
+        ({"rotation": 30}, "rotation=30"),
+        ({"pixels": "b"}, "fingerprint=b"),
+        ({"batch_size": 8}, "batch_size=8"),
+    ],
 )
 def test_other_settings_are_never_pooled(tmp_path, runs, change, label):
     write_run(runs, 0.9, 0)
@@ -86,12 +130,19 @@ def test_plots_go_into_the_page_and_text_stays_text(tmp_path, runs):
 
 
 def test_real_runs_and_the_papers_figure(tmp_path, data_root):
-    flags = "--config=eth80/prc_c", f"--data.root={data_root}", "--data.size=16", "--trainer.max_epochs=1"
+    flags = (
+        "--config=eth80/prc_c",
+        f"--data.root={data_root}",
+        "--data.size=16",
+        "--trainer.max_epochs=1",
+    )
     prcn("fit", *flags, "--trainer.limit_train_batches=1", f"--run_dir={tmp_path / 'runs' / 'eth'}")
     prcn(*small_fit(data_root, 1), f"--run_dir={tmp_path / 'runs' / 'mnist'}")
     rows = {row[0]: row for row in report(tmp_path / "runs", tmp_path / "out")}
     assert {"96.40", "39,432", "1,220"} <= set(rows["PRC-NPTN C (8, 4)"])
-    assert "2,140,704" in rows["PRC-NPTN (12, 3)"]  # 25·(36·28² + 576·9²) + 2·(12²·28² + 16²·9²) + 1440
+    assert (
+        "2,140,704" in rows["PRC-NPTN (12, 3)"]
+    )  # 25·(36·28² + 576·9²) + 2·(12²·28² + 16²·9²) + 1440
     assert str(data_root) not in (tmp_path / "out" / "runs.jsonl").read_text()
 
 
