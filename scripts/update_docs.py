@@ -1,4 +1,7 @@
-"""Rewrites the docs' figures from results/. They stand between `<!-- name -->` and `<!-- end -->`."""
+"""Rewrites the docs' figures from results/.
+
+They lie between `<!-- name -->` and `<!-- end -->`.
+"""
 
 import csv
 import json

@@ -36,6 +36,7 @@ struct MapBlock {
 template <int KH, int KW, int STEP>
 INLINE void add_products(vec (&sums)[KH][KW], const vec* grads, const vec* pixels,
                          i64 pixel_pitch) {
+  asm("" : "+r"(pixels));  // or GCC carries pixels over from the last step, and spills the sums
   vec grad[STEP];
   UNROLL for (int i = 0; i < STEP; i++)
     grad[i] = grads[i];

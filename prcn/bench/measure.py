@@ -15,7 +15,9 @@ import torch
 from ops.cpu.binding import call, integers
 
 Work = Callable[[], object]
-_SHORTEST_SAMPLE = 0.05  # seconds; quicker work is repeated to fill it
+# Quicker work is repeated to fill these seconds, so that a sample shows the steady state
+# and not the cold caches that the last contender left.
+_SHORTEST_SAMPLE = {"cpu": 0.3, "cuda": 0.05}
 
 
 def seconds_per_call(work: Work, calls: int, device: torch.device) -> float:
@@ -49,7 +51,7 @@ def race(
     calls = {}
     for name, work in contenders.items():
         seconds_per_call(work, 3 if device.type == "cuda" else 2, device)  # builds and warms up
-        calls[name] = math.ceil(_SHORTEST_SAMPLE / seconds_per_call(work, 1, device))
+        calls[name] = math.ceil(_SHORTEST_SAMPLE[device.type] / seconds_per_call(work, 1, device))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():

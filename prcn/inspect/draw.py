@@ -40,13 +40,14 @@ def accuracy(path: Path, rows: Rows, subjects: list[Subject]) -> None:
                 lines += axes.plot(
                     _column(curve, "amount"), [100 * row["accuracy"] for row in curve]
                 )
-            for span in {subject.trained[kind] for subject in subjects} - {0}:
-                centre = kind == "scale"
-                axes.axvspan(centre - span, centre + span, color="black", alpha=0.08, linewidth=0)
+            spans, centre = [subject.trained[kind] for subject in subjects], kind == "scale"
+            for span, line in dict(zip(spans, lines, strict=True)).items():
+                colour = line.get_color() if spans.count(span) == 1 < len(spans) else "black"
+                axes.axvspan(centre - span, centre + span, color=colour, alpha=0.1, linewidth=0)
             axes.set(xlabel=_AXIS_LABELS[kind], ylim=(0, 102))
             axes.grid(axis="y", alpha=0.3)
         panels[0].set(ylabel="test accuracy (%)", xticks=range(-180, 181, 90))
-        handles = [*lines, Patch(color="black", alpha=0.08, linewidth=0)]
+        handles = [*lines, Patch(color="black", alpha=0.1, linewidth=0)]
         labels = [*(subject.name for subject in subjects), "trained range"]
         drawing.legend(handles, labels, loc="outside upper center", ncols=4)
 
@@ -127,7 +128,9 @@ def filters(path: Path, wires: Rows, layer: ConnectomeConv2d, most_units: int) -
     down, (height, width) = math.ceil(units / across), layer.kernel_size
     weights = layer.weight.detach().cpu()[:, 0]
     with figure(path, 8, 0.5 + down * (0.4 + 6.3 / max(12, layer.CMP)), _FORMATS) as drawing:
-        panels = drawing.subplots(down, across, squeeze=False).flatten()
+        panels = drawing.subplots(
+            down, across, squeeze=False, gridspec_kw={"wspace": 0.18}
+        ).flatten()
         for axes in panels:
             axes.set_axis_off()
         for unit, axes in enumerate(panels[:units]):

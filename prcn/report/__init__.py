@@ -62,7 +62,8 @@ def _page(sections: dict[str, tables.Table], pictures: list[plots.Plot]) -> str:
     for caption, path in pictures:
         data, text = base64.b64encode(path.read_bytes()).decode(), html.escape(caption)
         parts.append(
-            f'<figure><img alt="{text}" src="data:image/png;base64,{data}"><figcaption>{text}</figcaption></figure>'
+            f'<figure><img alt="{text}" src="data:image/png;base64,{data}">'
+            f"<figcaption>{text}</figcaption></figure>"
         )
     return "\n".join(parts) + "\n"
 

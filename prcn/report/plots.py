@@ -77,7 +77,7 @@ def errors_by_level(groups: list[Group], out: Path) -> Iterator[Plot]:
                 axes.set(xlabel=label, ylabel="test error (%)", ylim=(0, None))
             drawing.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
         yield (
-            f"{family[0].data_set}: test error against the transformation, mean ± standard deviation.",
+            f"{family[0].data_set}: test error by level, mean ± standard deviation.",
             path.with_suffix(".png"),
         )
 

@@ -14,7 +14,7 @@ QUICKLY = "--rounds=2", "--no-compile"
 
 @pytest.fixture(autouse=True)
 def short_samples(monkeypatch):
-    monkeypatch.setattr(measure, "_SHORTEST_SAMPLE", 1e-9)
+    monkeypatch.setitem(measure._SHORTEST_SAMPLE, "cpu", 1e-9)
 
 
 def test_a_users_shape_is_recorded_and_plotted(tmp_path, capsys):
