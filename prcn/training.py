@@ -78,6 +78,8 @@ class TrainingCLI(LightningCLI):
             )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        if not args:
+            raise ValueError("Give a --ckpt_path, or a config, as in `fit --config quickstart`.")
         self.config = parser.parse_args(args)
         if self.config.ckpt_path and self.checkpoint is None:
             raise ValueError(

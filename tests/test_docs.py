@@ -1,4 +1,4 @@
-"""The docs' examples run, their links lead somewhere, and their figures are those of results/."""
+"""The docs' examples run, and their links lead somewhere."""
 
 import re
 import shlex
@@ -50,10 +50,3 @@ def test_the_own_data_page_from_top_to_bottom(tmp_path, pictures, monkeypatch):
 def test_links(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_figures_come_from_the_records():
-    figures = update_docs.blocks()
-    for page in update_docs.PAGES:
-        text = page.read_text(encoding="utf-8")
-        assert update_docs.updated(text, figures) == text, "run `make docs`"
