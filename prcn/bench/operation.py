@@ -44,7 +44,7 @@ class Problem:
     def dense_convolution(self, layout: torch.memory_format) -> Work:
         shape = self.shape
         conv = nn.Conv2d(shape.channels, shape.outputs, shape.kernel, padding="same")
-        conv.to(self.x.device).weight.data = conv.weight.data.contiguous(memory_format=layout)
+        conv.to(self.x.device, memory_format=layout)  # type: ignore[call-overload]
         x, grad = (tensor.detach().to(memory_format=layout) for tensor in (self.x, self.grad))
         inputs = x.requires_grad_(), *conv.parameters()
         return lambda: torch.autograd.grad(conv(x), inputs, grad)
