@@ -38,7 +38,7 @@ gpu-check:
 	PYTHON=$(AT_HAND) bash scripts/gpu_check.sh
 
 bench: .venv/installed
-	$(BIN)/python train.py bench --suite operation steps epoch scaling
+	$(BIN)/python train.py bench --suite operation steps epoch scaling --rounds 7
 	$(BIN)/python train.py bench --suite sweeps --rounds 3
 
 docs: .venv/installed

@@ -91,8 +91,8 @@ inline void general_filter_gradient(const Conv& s, const MapBlock& map, const ve
         const vec* pixels =
             input + (y * s.stride_h + ky * s.dilation_h) * s.padded_w + kx * s.dilation_w;
         i64 x = 0;
-        for (; x + 4 <= width; x += 4)
-          UNROLL for (int i = 0; i < 4; i++) sums[i] += grads[(x + i) * stride] * pixels[(x + i) * stride];
+        for (; x + 4 <= width; x += 4) UNROLL for (int i = 0; i < 4; i++)
+            sums[i] += grads[(x + i) * stride] * pixels[(x + i) * stride];
         for (; x < width; x++) sums[0] += grads[x * stride] * pixels[x * stride];
       }
       *filter_grad++ += sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));

@@ -71,8 +71,8 @@ extern "C" __global__ void conv_forward(const Element* __restrict__ x,
         float row[KW];
         load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
         UNROLL for (int ky = 0; ky < KH; ky++)
-          if (inside(y - ky, ROWS))
-            UNROLL for (int kx = 0; kx < KW; kx++) value[y - ky] += filter[ky * KW + kx] * row[kx];
+          if (inside(y - ky, ROWS)) UNROLL for (int kx = 0; kx < KW; kx++)
+              value[y - ky] += filter[ky * KW + kx] * row[kx];
       }
       UNROLL for (int r = 0; r < ROWS; r++)
         if (slot == 0 || beats(value[r], best[r])) best[r] = value[r], winner[r] = slot;
@@ -202,9 +202,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       float row[KW];
       load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
       UNROLL for (int ky = 0; ky < KH; ky++)
-        if (inside(y - ky, ROWS))
-          UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++) UNROLL for (int kx = 0; kx < KW; kx++)
-              own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
+        if (inside(y - ky, ROWS)) UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
+            UNROLL for (int kx = 0; kx < KW; kx++) own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
     }
   }
   UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
