@@ -11,7 +11,7 @@ cd "$scratch"
 "${PYTHON:-python3}" -m venv env
 
 train_with() {
-  env/bin/python -m pip install -q --no-compile "prcn[quickstart] @ $2"
+  env/bin/python -m pip install -q --no-compile "$2"
   PRCN_CACHE="$scratch/$1-cache" env/bin/prcn fit --config quickstart --run_dir="$1" \
     --trainer.max_epochs=1 --trainer.accelerator=cpu --trainer.enable_progress_bar=false
   grep '"backend": "cpu"' "$1/result.json"
@@ -19,5 +19,5 @@ train_with() {
   env/bin/python -m pip uninstall -q -y prcn
 }
 
-train_with wheel "file://$(ls "$scratch"/dist/*.whl)"
+train_with wheel "$(ls dist/*.whl)[quickstart]"
 train_with git "git+file://$checkout"

@@ -28,7 +28,7 @@ def _speed_headline(records: dict[str, Any]) -> str:
     gains = present.mean_ratios(list(operation["results"]["shape"].values()))
     rows = [
         {
-            "speed-up": "the operation, forward + backward, mean of six shapes",
+            "speed-up": "the operation, both passes, geometric mean of six shapes",
             "over plain PyTorch": f"{gains['plain']:.1f}×",
             "over the convolution or ConvNet that it replaces": f"{gains['Conv2d']:.2f}×",
         }
