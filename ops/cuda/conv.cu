@@ -171,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // A block sums the gradients of a few filters of one channel over its share of the columns, and
 // writes sums[share][map][TAPS + 1], the bias last. The host adds the shares: no atomics, one
 // order.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     conv_filter_gradient(const Element* __restrict__ grad, const Element* __restrict__ x,
                          const int* __restrict__ places, const u8* __restrict__ winners,
                          float* __restrict__ sums, SIZES) {

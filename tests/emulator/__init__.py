@@ -40,7 +40,7 @@ class KernelFault(AssertionError):
 
 @functools.cache
 def compile_for_host(source):
-    kernels = re.findall(r"__global__ void\s+(?:__launch_bounds__\(\w+\)\s+)?(\w+)", source)
+    kernels = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)", source)
     text = "\n".join([SHIM.read_text(), source, *(f"EXPORT({name})" for name in kernels)])
     digest = hashlib.sha256(repr((text, FLAGS)).encode()).hexdigest()[:16]
     target = cache_folder() / f"emulated-{digest}.so"

@@ -72,7 +72,7 @@ def replacing(old, new):
         ("inside(left + kx, width)", "inside(left + kx, width + 1)", "memory fault"),
         ("inside(y, height)", "y < height", "memory fault"),
         ("exchange[kx][r][thread] =", "exchange[kx][r][thread + 1] =", "undefined behaviour"),
-        ("int* __restrict__ places, int maps", "int* __restrict__ places, i64 maps", "wrong arg"),
+        ("int out_w, int pad_top", "int out_w, i64 pad_top", "wrong arg"),
     ],
 )
 def test_a_planted_fault_is_caught(old, new, fault):
