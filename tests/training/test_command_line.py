@@ -98,6 +98,8 @@ def test_the_compile_switch_trains_the_same_model(tmp_path, data_root, monkeypat
         graphs.append(graph)
         return graph.forward
 
+    # A compiled run uses torch's small layers. So must its twin, or a near tie could flip a max.
+    monkeypatch.setattr("ops.surroundings.why_not_built", lambda library: "turned off")
     real = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **_: real(f, backend=counting_backend, fullgraph=True)
@@ -107,7 +109,7 @@ def test_the_compile_switch_trains_the_same_model(tmp_path, data_root, monkeypat
         prcn(*small_fit(data_root, epochs=1), *flags, f"--run_dir={tmp_path / switch}")
     assert len(graphs) == 1
     weights = [checkpoint_of(tmp_path / switch)["state_dict"] for switch in ("true", "false")]
-    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_the_layers_load_nothing_heavy_and_compile_nothing(tmp_path, monkeypatch):
