@@ -64,6 +64,11 @@ class TrainingCLI(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        # To Lightning, 1 is one batch and 1.0 is all of them. Python caches unions whatever their
+        # order, so after some imports the parser would try float first.
+        for action in parser._actions:
+            if getattr(action, "_typehint", None) == int | float | None:
+                vars(action)["_typehint"] = int | float | None
         parser.add_argument(
             "--ckpt_path",
             type=str | None,

@@ -77,6 +77,13 @@ def test_the_rate_drops_at_fractions_of_the_epochs(tmp_path, data_root):
     assert rates == pytest.approx([0.1] * 4 + [0.01] * 2 + [0.001] * 2)
 
 
+@pytest.mark.parametrize(("limit", "steps"), [("1", 1), ("1.0", 6)])
+def test_a_whole_limit_counts_batches(tmp_path, data_root, limit, steps):
+    flags = f"--trainer.limit_train_batches={limit}", f"--run_dir={tmp_path}"
+    prcn(*small_fit(data_root, epochs=1), *flags)
+    assert checkpoint_of(tmp_path)["global_step"] == steps
+
+
 def test_warmup_and_cosine():
     model = Classifier(torch.nn.Identity(), lr=1.0, schedule="cosine", warmup=0.1)
     rates = [model.learning_rate(epoch, 0, 1000, 20) for epoch in (0, 1, 2, 10, 19)]
