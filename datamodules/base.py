@@ -5,13 +5,14 @@ import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
 from .batches import Batches, generator_for
+from .colours import RandomColours
 from .image_sets import ImageSet, MemorySet, channel_statistics
 from .transforms import RandomTransform
 
@@ -29,6 +30,9 @@ class ImageDataModule(LightningDataModule):
         transform_test: Validation and test images are transformed too, once and for all.
         val_fraction: The share of the training set that is held out for validation.
         seed: The data seed. It fixes the splits and the test images' transformations.
+        jitter: Brightness, contrast and saturation each change by up to this fraction.
+        hue: Colours turn by up to this many degrees either way.
+        border: What fills the gap that a moved image leaves: `black`, or its `edge` pixels.
     """
 
     classes: Sequence[str]
@@ -46,6 +50,9 @@ class ImageDataModule(LightningDataModule):
         transform_test: bool = True,
         val_fraction: float = 0,
         seed: int = 0,
+        jitter: float = 0,
+        hue: float = 0,
+        border: Literal["black", "edge"] = "black",
     ) -> None:
         super().__init__()
         for name, value, fits, allowed in (
@@ -55,12 +62,16 @@ class ImageDataModule(LightningDataModule):
             ("scale", scale, 0 <= scale < 1, "at least 0 and below 1"),
             ("val_fraction", val_fraction, 0 <= val_fraction < 1, "at least 0 and below 1"),
             ("seed", seed, seed >= 0, "at least 0"),
+            ("jitter", jitter, 0 <= jitter <= 1, "from 0 to 1"),
+            ("hue", hue, 0 <= hue <= 180, "from 0 to 180 degrees"),
+            ("border", border, border in ("black", "edge"), "black or edge"),
         ):
             if not fits:
                 raise ValueError(f"data.{name} must be {allowed}, got {value}.")
         self.root = Path(root or os.environ.get("PRCN_DATA") or "data").expanduser().resolve()
         self.batch_size, self.val_fraction, self.seed = batch_size, val_fraction, seed
         self.rotation, self.shift, self.scale, self.flip = rotation, shift, scale, flip
+        self.jitter, self.hue, self.border = jitter, hue, border
         self.transform_test = transform_test
         self.sets: dict[str, ImageSet] = {}
 
@@ -110,15 +121,24 @@ class ImageDataModule(LightningDataModule):
 
     def _batches(self, name: str) -> Batches:
         training = name == "train"
-        transform = RandomTransform(self.rotation, self.shift, self.scale, self.flip)
+        transform = RandomTransform(self.rotation, self.shift, self.scale, self.flip, self.border)
+        colours = RandomColours(self.jitter, self.hue)
         if not (training or self.transform_test):
-            transform = RandomTransform()
+            transform, colours = RandomTransform(), RandomColours()
         seed = (
             getattr(self.trainer and self.trainer.lightning_module, "seed", 0)
             if training
             else self.seed
         )
-        return Batches(self.sets[name], self.batch_size, transform, seed, training, self.trainer)
+        return Batches(
+            self.sets[name],
+            self.batch_size,
+            transform,
+            seed,
+            training,
+            self.trainer,
+            colours=colours,
+        )
 
     def train_dataloader(self) -> Batches:
         return self._batches("train")

@@ -8,6 +8,7 @@ import torch
 from lightning import Trainer
 from torch import Tensor
 
+from .colours import RandomColours, recolour
 from .image_sets import ImageSet
 from .transforms import RandomTransform, warp
 
@@ -34,6 +35,7 @@ class Batches:
     training: bool
     trainer: Trainer | None = None
     passes: int = 0  # counts the epochs where there is no trainer
+    colours: RandomColours = RandomColours()
 
     def _process(self) -> tuple[int, int, torch.device]:
         if self.trainer is None:
@@ -53,19 +55,21 @@ class Batches:
             epoch = self.trainer.current_epoch if self.trainer else self.passes
             self.passes += 1
             order = torch.randperm(count, generator=generator_for("order", self.seed, epoch))
-            maps = self.transform.draw(count, generator_for("augment", self.seed, epoch, rank))
+            generator = generator_for("augment", self.seed, epoch, rank)
         else:
-            order, maps = (
-                torch.arange(count),
-                self.transform.draw(count, generator_for("test", self.seed)),
-            )
+            order, generator = torch.arange(count), generator_for("test", self.seed)
+        draws = self.transform.draw(count, generator), self.colours.draw(count, generator)
         steps = order.split(self.batch_size * processes)[: len(self)]
         shares = [step[rank::processes] for step in steps]
         order, sizes = torch.cat(shares), [len(share) for share in shares]
         labels = self.images.labels[order].to(device).split(sizes)
-        batch_maps = None if maps is None else maps[order].to(device).split(sizes)
+        maps, amounts = (None if d is None else d[order].to(device).split(sizes) for d in draws)
         for step, pixels in enumerate(self.images.read(order, sizes, device)):
             images = pixels.float().div_(255)
-            if batch_maps is not None:
-                images = warp(images, batch_maps[step], self.transform.moves_whole_pixels)
+            if amounts is not None:  # first, so that a black border stays black
+                images = recolour(images, amounts[step])
+            if maps is not None:
+                images = warp(
+                    images, maps[step], self.transform.moves_whole_pixels, self.transform.border
+                )
             yield images, labels[step]

@@ -1,4 +1,4 @@
-"""Rotation, shift, scale and flip of a whole batch in one resampling. The border is black."""
+"""Rotation, shift, scale and flip of a whole batch in one resampling."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ def inverse_maps(degrees: Tensor, shifts: Tensor, scales: Tensor, mirrored: Tens
     return torch.cat([linear, -linear @ shifts.float()[:, :, None]], dim=2)
 
 
-def warp(images: Tensor, maps: Tensor, whole_pixels: bool = False) -> Tensor:
+def warp(images: Tensor, maps: Tensor, whole_pixels: bool = False, border: str = "black") -> Tensor:
     """Resamples square images. `whole_pixels` copies values exactly, for shifts and flips."""
     size = images.shape[-1]
     centres = torch.arange(size, device=images.device, dtype=torch.float32) - (size - 1) / 2
@@ -26,7 +26,8 @@ def warp(images: Tensor, maps: Tensor, whole_pixels: bool = False) -> Tensor:
     # Broadcast sums rather than a matrix product, which TF32 or autocast would round.
     grid = (across * centres + offset) + down * centres[:, None]
     mode = "nearest" if whole_pixels else "bilinear"
-    return F.grid_sample(images, grid.permute(0, 2, 3, 1), mode, align_corners=False)
+    padding = "zeros" if border == "black" else "border"
+    return F.grid_sample(images, grid.permute(0, 2, 3, 1), mode, padding, align_corners=False)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class RandomTransform:
     shift: int = 0
     scale: float = 0
     flip: bool = False
+    border: str = "black"
 
     @property
     def moves_whole_pixels(self) -> bool:
@@ -42,7 +44,7 @@ class RandomTransform:
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor | None:
         """A map for each of `count` images, or None if nothing would move."""
-        if self == RandomTransform():
+        if self == RandomTransform(border=self.border):
             return None
         turn, zoom, coin = torch.rand(3, count, generator=generator) * 2 - 1
         shifts = torch.randint(-self.shift, self.shift + 1, (count, 2), generator=generator)

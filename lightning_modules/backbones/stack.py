@@ -3,6 +3,7 @@
 The first layer is always a plain convolution. They take images of any size and channel count.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Literal
@@ -29,10 +30,15 @@ class Stack(Backbone):
         if not widths or min(*widths, *hidden, 1) < 1:
             raise ValueError(f"widths and hidden must be positive, got {widths} and {hidden}.")
         channels, classes = self.arguments["in_channels"] or 3, self.arguments["num_classes"] or 8
-        self.smallest_image = 2 ** (len(widths) - 1)
+        pools = self.arguments["pools"] or [2] * (len(widths) - 1)
+        if len(pools) != len(widths) - 1 or min(pools, default=1) < 1:
+            raise ValueError(
+                f"{len(widths)} widths need {len(widths) - 1} pools of 1 or more, got {pools}."
+            )
+        self.smallest_image = math.prod(pools)
         layers: list[nn.Module] = [ThinConv2d(channels, widths[0], 3, backend=backend)]
-        for inputs, outputs in pairwise(widths):
-            layers += [NormActPool(inputs, 2, backend=backend), layer(inputs, outputs)]
+        for (inputs, outputs), pool in zip(pairwise(widths), pools, strict=True):
+            layers += [NormActPool(inputs, pool, backend=backend), layer(inputs, outputs)]
         layers += [NormActPool(widths[-1], backend=backend), GlobalAveragePool()]
         features = [widths[-1], *hidden]
         for inputs, outputs in pairwise(features):
@@ -58,6 +64,7 @@ class ConvNet(Stack):
         in_channels: Default: the data's, else 3.
         num_classes: Default: the data's, else 8.
         backend: `reference` turns off the CPU kernels of the small layers.
+        pools: The max pool after each layer but the last; 1 is none. Default: all 2.
     """
 
     def __init__(
@@ -68,6 +75,7 @@ class ConvNet(Stack):
         in_channels: int | None = None,
         num_classes: int | None = None,
         backend: str = "auto",
+        pools: Sequence[int] | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -91,6 +99,7 @@ class NPTN(Stack):
         in_channels: Default: the data's, else 3.
         num_classes: Default: the data's, else 8.
         backend: auto, reference, cpu or cuda.
+        pools: The max pool after each layer but the last; 1 is none. Default: all 2.
     """
 
     def __init__(
@@ -101,6 +110,7 @@ class NPTN(Stack):
         in_channels: int | None = None,
         num_classes: int | None = None,
         backend: str = "auto",
+        pools: Sequence[int] | None = None,
     ) -> None:
         super().__init__(locals())
         self.build(
@@ -120,6 +130,7 @@ class PRCNet(Stack):
         in_channels: Default: the data's, else 3.
         num_classes: Default: the data's, else 8.
         backend: auto, reference, cpu or cuda.
+        pools: The max pool after each layer but the last; 1 is none. Default: all 2.
     """
 
     def __init__(
@@ -132,6 +143,7 @@ class PRCNet(Stack):
         in_channels: int | None = None,
         num_classes: int | None = None,
         backend: str = "auto",
+        pools: Sequence[int] | None = None,
     ) -> None:
         super().__init__(locals())
 

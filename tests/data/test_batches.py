@@ -78,3 +78,9 @@ def test_processes_share_the_images_without_repeats(count, batch_size, processes
     seen = [label for own in steps for step in own for label in step]
     assert len(seen) == len(set(seen)) > count - (2 * processes if training else 1)
     assert not training or all(len(step) >= 2 for own in steps for step in own)
+
+
+def test_an_edge_border_repeats_the_nearest_pixel():
+    image = torch.rand(1, 3, 8, 8)
+    maps = inverse_maps(*(torch.tensor([value]) for value in (0.0, (2, 0), 1.0, False)))
+    assert torch.equal(warp(image, maps, True, "edge"), image[..., [0, 0, 0, 1, 2, 3, 4, 5]])

@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from datamodules import CIFAR10
+from datamodules.batches import generator_for
+from datamodules.colours import RandomColours, recolour
+
+
+def changed(images, brightness=1.0, contrast=1.0, saturation=1.0, hue=0.0):
+    return recolour(images, torch.tensor([[brightness, contrast, saturation, hue]]))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_each_change_does_what_it_says(channels):
+    image = torch.rand(1, channels, 5, 5)
+    torch.testing.assert_close(changed(image), image)
+    torch.testing.assert_close(changed(image, brightness=2.0), (2 * image).clamp(max=1))
+    torch.testing.assert_close(changed(image, contrast=0.5), (image + image.mean()) / 2)
+    torch.testing.assert_close(changed(image, saturation=0.0), image.mean(1, True).expand_as(image))
+    torch.testing.assert_close(changed(image, hue=120.0), image.roll(1, 1))  # red becomes green
+
+
+def test_draws_fill_their_ranges():
+    amounts = RandomColours(jitter=0.4, hue=20).draw(2000, generator_for("test"))
+    assert amounts.amin(0).tolist() == pytest.approx([0.6, 0.6, 0.6, -20], rel=0.01)
+    assert amounts.amax(0).tolist() == pytest.approx([1.4, 1.4, 1.4, 20], rel=0.01)
+
+
+def test_colours_reach_the_test_images_only_with_transform_test(data_root):
+    def first_batches(**options):
+        data = CIFAR10(str(data_root), **options)
+        data.setup()
+        return [next(iter(load()))[0] for load in (data.train_dataloader, data.test_dataloader)]
+
+    plain = first_batches()
+    for transform_test in True, False:
+        train, test = first_batches(jitter=0.3, hue=10, transform_test=transform_test)
+        assert not torch.equal(train, plain[0])
+        assert torch.equal(test, plain[1]) != transform_test
+
+
+@pytest.mark.parametrize("option", [{"jitter": 1.5}, {"hue": -1}, {"border": "white"}])
+def test_bad_settings_are_named(option):
+    with pytest.raises(ValueError, match=f"data.{next(iter(option))} must be"):
+        CIFAR10(**option)
