@@ -11,7 +11,10 @@ from typing import Any
 from scipy import stats
 
 from . import paper
-from .runs import Run
+from .runs import SWITCHED_OFF, Run
+
+_STILL = {"data.rotation": 0.0, "data.shift": 0, "data.scale": 0.0, "data.flip": False}
+_MOST = 0.6  # above a half, so that of two recipes at least one is spelled out
 
 
 @dataclass
@@ -38,11 +41,16 @@ def partition(groups: list[Group], ignoring: Callable[[str], bool]) -> list[list
     return list(parts.values())
 
 
-def differences(group: Group, others: list[Group], wanted: Callable[[str], bool]) -> list[str]:
-    """The group's values for the wanted settings that are not the same in all the others."""
-    names = sorted({name for other in others for name in other.settings if wanted(name)})
-    varied = [n for n in names if any(o.settings.get(n) != group.settings.get(n) for o in others)]
-    return [f"{name.partition('.')[2]}={group.settings.get(name)}" for name in varied]
+def differences(
+    group: Group, others: list[Group], wanted: Callable[[str], bool], usual: float = 1
+) -> list[str]:
+    """The group's wanted settings, but for those that at least the share `usual` of others have."""
+    words = []
+    for name in sorted({name for other in others for name in other.settings if wanted(name)}):
+        value = group.settings.get(name)
+        if sum(other.settings.get(name) == value for other in others) < usual * len(others):
+            words.append(f"{name.partition('.')[2]}={str(value).removesuffix('.0')}")
+    return words
 
 
 def is_data(name: str) -> bool:
@@ -53,9 +61,24 @@ def _is_recipe(name: str) -> bool:
     return not is_data(name) and not name.startswith("model.backbone.")
 
 
+def _as_tested(settings: dict[str, Any]) -> dict[str, Any]:
+    """Files what only training images undergo with the recipe, since the test is the same."""
+    if settings.get("data.transform_test", True):
+        return settings
+    moved = {
+        name.replace("data.", "training."): value
+        for name, value in settings.items()
+        if name in _STILL or name in SWITCHED_OFF
+    }
+    kept = {name: value for name, value in settings.items() if name not in SWITCHED_OFF}
+    return kept | _STILL | {"data.transform_test": True} | {n: v for n, v in moved.items() if v}
+
+
 def pool(runs: list[Run]) -> tuple[list[Group], list[Run]]:
     """The groups, and the runs that are left out because they repeat a seed."""
-    singles = [Group(run["settings"], [run]) for run in runs if run["status"] == "finished"]
+    singles = [
+        Group(_as_tested(run["settings"]), [run]) for run in runs if run["status"] == "finished"
+    ]
     groups, repeats = [], []
     for alike in partition(singles, lambda name: False):
         by_seed: dict[int, Run] = {}
@@ -66,7 +89,7 @@ def pool(runs: list[Run]) -> tuple[list[Group], list[Run]]:
     for group in groups:
         kin = [other for other in groups if other.data_set == group.data_set]
         group.model = ", ".join(
-            [paper.identify(group.settings)[1], *differences(group, kin, _is_recipe)]
+            [paper.identify(group.settings)[1], *differences(group, kin, _is_recipe, _MOST)]
         )
         apart = differences(group, kin, lambda name: is_data(name) and name != "data.fingerprint")
         twins = [

@@ -44,7 +44,7 @@ _TRAINER_DEFAULTS = {
 
 
 # Left out at these values, so that a run pools with one whose config does not name them.
-_SWITCHED_OFF = {"data.jitter": 0, "data.hue": 0, "data.border": "black"}
+SWITCHED_OFF = {"data.jitter": 0, "data.hue": 0, "data.border": "black"}
 
 
 def _settings(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def _settings(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
         name: value
         for name, value in dotted(config).items()
         if name not in _INCIDENTAL
-        and value != _SWITCHED_OFF.get(name)
+        and value != SWITCHED_OFF.get(name)
         and value not in (None, _TRAINER_DEFAULTS.get(name.removeprefix("trainer.")))
     }
     # A published data set is the same wherever it lies, but copies such as a lossy one are not.

@@ -114,6 +114,22 @@ def test_other_settings_are_never_pooled(tmp_path, runs, change, label):
     assert any(label in row[0] for row in rows)
 
 
+def test_settings_that_are_switched_off_pool_with_runs_that_lack_them(tmp_path, runs):
+    write_run(runs, 0.9, 0)
+    write_run(runs, 0.8, 1, jitter=0.0, hue=0.0, border="black")
+    assert ["ConvNet (36)", "2"] in [row[:2] for row in report(runs, tmp_path / "out")]
+
+
+def test_augmentation_of_training_alone_is_compared_on_the_same_task(tmp_path, runs):
+    still = {"rotation": 0.0, "scale": 0.0, "flip": False, "transform_test": True}
+    write_run(runs, 0.8, 0, **still)
+    write_run(runs, 0.7, 0, prc(), **still)
+    write_run(runs, 0.9, 0, **still | {"rotation": 15.0, "hue": 20.0, "transform_test": False})
+    compared = {row[0]: row[4] for row in report(runs, tmp_path / "out") if len(row) > 4}
+    assert compared["ConvNet (36)"] == "baseline"
+    assert compared["ConvNet (36), hue=20, rotation=15"] == "+10.00"
+
+
 def test_plots_go_into_the_page_and_text_stays_text(tmp_path, runs):
     for rotation, shift in (0, 0), (90, 0), (90, 12):
         write_run(runs, 0.9, 0, rotation=rotation, shift=shift)
