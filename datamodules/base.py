@@ -32,6 +32,7 @@ class ImageDataModule(LightningDataModule):
         seed: The data seed. It fixes the splits and the test images' transformations.
         jitter: Brightness, contrast and saturation each change by up to this fraction.
         hue: Colours turn by up to this many degrees either way.
+        repaint: Images are blended, by up to this share, with a random remapping of their colours.
         border: What fills the gap that a moved image leaves: `black`, or its `edge` pixels.
     """
 
@@ -52,6 +53,7 @@ class ImageDataModule(LightningDataModule):
         seed: int = 0,
         jitter: float = 0,
         hue: float = 0,
+        repaint: float = 0,
         border: Literal["black", "edge"] = "black",
     ) -> None:
         super().__init__()
@@ -63,6 +65,7 @@ class ImageDataModule(LightningDataModule):
             ("val_fraction", val_fraction, 0 <= val_fraction < 1, "at least 0 and below 1"),
             ("seed", seed, seed >= 0, "at least 0"),
             ("jitter", jitter, 0 <= jitter <= 1, "from 0 to 1"),
+            ("repaint", repaint, 0 <= repaint <= 1, "from 0 to 1"),
             ("hue", hue, 0 <= hue <= 180, "from 0 to 180 degrees"),
             ("border", border, border in ("black", "edge"), "black or edge"),
         ):
@@ -71,7 +74,7 @@ class ImageDataModule(LightningDataModule):
         self.root = Path(root or os.environ.get("PRCN_DATA") or "data").expanduser().resolve()
         self.batch_size, self.val_fraction, self.seed = batch_size, val_fraction, seed
         self.rotation, self.shift, self.scale, self.flip = rotation, shift, scale, flip
-        self.jitter, self.hue, self.border = jitter, hue, border
+        self.jitter, self.hue, self.repaint, self.border = jitter, hue, repaint, border
         self.transform_test = transform_test
         self.sets: dict[str, ImageSet] = {}
 
@@ -122,7 +125,7 @@ class ImageDataModule(LightningDataModule):
     def _batches(self, name: str) -> Batches:
         training = name == "train"
         transform = RandomTransform(self.rotation, self.shift, self.scale, self.flip, self.border)
-        colours = RandomColours(self.jitter, self.hue)
+        colours = RandomColours(self.jitter, self.hue, self.repaint)
         if not (training or self.transform_test):
             transform, colours = RandomTransform(), RandomColours()
         seed = (

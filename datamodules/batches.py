@@ -8,7 +8,7 @@ import torch
 from lightning import Trainer
 from torch import Tensor
 
-from .colours import RandomColours, recolour
+from .colours import RandomColours
 from .image_sets import ImageSet
 from .transforms import RandomTransform, warp
 
@@ -67,7 +67,7 @@ class Batches:
         for step, pixels in enumerate(self.images.read(order, sizes, device)):
             images = pixels.float().div_(255)
             if amounts is not None:  # first, so that a black border stays black
-                images = recolour(images, amounts[step])
+                images = self.colours.apply(images, amounts[step])
             if maps is not None:
                 images = warp(
                     images, maps[step], self.transform.moves_whole_pixels, self.transform.border

@@ -1,5 +1,6 @@
-"""Brightness, contrast, saturation and hue of a whole batch, each image by its own amount."""
+"""Changes the colours of a whole batch, each image by amounts of its own."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -19,14 +20,37 @@ def recolour(images: Tensor, amounts: Tensor) -> Tensor:
     return out.clamp_(0, 1)
 
 
+def repaint(images: Tensor, shares: Tensor, waves: Tensor) -> Tensor:
+    """Blends each image with a smooth function of its colours, which keeps only its outlines.
+
+    Channel c becomes a sine of `waves[n, c]` · (1, red, green, blue), in turns.
+    """
+    channels = images.shape[1]
+    phases, *slopes = waves[:, :channels, : channels + 1, None, None].unbind(2)
+    for slope, channel in zip(slopes, images.split(1, dim=1), strict=True):
+        phases = phases + slope * channel
+    return images.lerp((1 + (math.tau * phases).sin()) / 2, shares[:, None, None, None])
+
+
 @dataclass(frozen=True)
 class RandomColours:
     jitter: float = 0
     hue: float = 0
+    repaint: float = 0
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor | None:
         """The amounts for each of `count` images, or None if nothing would change."""
         if self == RandomColours():
             return None
         draws = torch.rand(count, 4, generator=generator) * 2 - 1
-        return torch.cat([1 + draws[:, :3] * self.jitter, draws[:, 3:] * self.hue], dim=1)
+        amounts = [1 + draws[:, :3] * self.jitter, draws[:, 3:] * self.hue]
+        if self.repaint:
+            draws = torch.rand(count, 13, generator=generator)
+            amounts += [draws[:, :1] * self.repaint, draws[:, 1:] * 2 - 1]
+        return torch.cat(amounts, dim=1)
+
+    def apply(self, images: Tensor, amounts: Tensor) -> Tensor:
+        images = recolour(images, amounts[:, :4])
+        if self.repaint:
+            images = repaint(images, amounts[:, 4], amounts[:, 5:].view(-1, 3, 4))
+        return images

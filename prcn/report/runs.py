@@ -44,7 +44,7 @@ _TRAINER_DEFAULTS = {
 
 
 # Left out at these values, so that a run pools with one whose config does not name them.
-SWITCHED_OFF = {"data.jitter": 0, "data.hue": 0, "data.border": "black"}
+SWITCHED_OFF = {"data.jitter": 0, "data.hue": 0, "data.repaint": 0, "data.border": "black"}
 
 
 def _settings(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
