@@ -1,14 +1,13 @@
 """The checkpoint format, and reading and writing it safely."""
 
 import io
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
+
+from .writing import replacing
 
 KEY = "prcn"  # our entry in Lightning's checkpoint
 FORMAT_VERSION = 1
@@ -35,31 +34,6 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             f"{path} has format {version}, and this prcn reads {FORMAT_VERSION}. Upgrade prcn."
         )
     return checkpoint
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that becomes `path` once written. A failure leaves the old file."""
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(
-            f"Could not write {path} ({error.strerror or error}); any earlier one is unchanged. "
-            "Check the free space and the permissions."
-        ) from error
-    finally:
-        if partial.exists():
-            partial.unlink()
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="surrogateescape", newline="")
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from .checkpoints import write_text
 from .classifier import Classifier
+from .writing import write_text
 
 RESULT = "result.json"
 LAST = "checkpoints/last.ckpt"

@@ -9,9 +9,9 @@ from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .checkpoints import write_text
 from .classifier import Classifier
 from .run_folder import RunFolder
+from .writing import write_text
 
 _SAMPLES = 16
 _MOST_LABELLED_CLASSES = 30

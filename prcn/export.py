@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_modules.checkpoints import replacing
+from lightning_modules.writing import replacing
 from ops import set_backend
 
 from .cli import parser_for

@@ -16,9 +16,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules import ImageDataModule
 from lightning_modules import Classifier
-from lightning_modules.checkpoints import AtomicCheckpointIO, read_checkpoint, write_text
+from lightning_modules.checkpoints import AtomicCheckpointIO, read_checkpoint
 from lightning_modules.run_folder import LAST, RESULT, RunFolder
 from lightning_modules.wandb_logging import WandbLogging
+from lightning_modules.writing import write_text
 
 from . import resuming
 from .allocator import keep_freed_memory

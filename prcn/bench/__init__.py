@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from lightning_modules.checkpoints import write_text
+from lightning_modules.writing import write_text
 from ops import backends
 
 from ..allocator import keep_freed_memory

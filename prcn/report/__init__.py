@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from lightning_modules.checkpoints import write_text
+from lightning_modules.writing import write_text
 
 from ..cli import parser_for
 from . import plots, tables
