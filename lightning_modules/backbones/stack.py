@@ -30,7 +30,8 @@ class Stack(Backbone):
         if not widths or min(*widths, *hidden, 1) < 1:
             raise ValueError(f"widths and hidden must be positive, got {widths} and {hidden}.")
         channels, classes = self.arguments["in_channels"] or 3, self.arguments["num_classes"] or 8
-        pools = self.arguments["pools"] or [2] * (len(widths) - 1)
+        if (pools := self.arguments["pools"]) is None:
+            pools = [2] * (len(widths) - 1)
         if len(pools) != len(widths) - 1 or min(pools, default=1) < 1:
             raise ValueError(
                 f"{len(widths)} widths need {len(widths) - 1} pools of 1 or more, got {pools}."

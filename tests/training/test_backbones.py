@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from lightning_modules.backbones import NPTN, ConvNet, PRCNet
+
+
+@pytest.mark.parametrize("kind", [ConvNet, NPTN, PRCNet])
+@pytest.mark.parametrize(("pools", "size"), [(None, 3), ([1, 3], 4), ([1, 1], 12)])
+def test_pools_set_the_size_of_the_last_maps(kind, pools, size):
+    network = kind(widths=[4, 4, 8], hidden=[], pools=pools)
+    assert network.layers[:-2](torch.rand(2, 3, 12, 12)).shape == (2, 8, size, size)
+
+
+@pytest.mark.parametrize("pools", [[], [2], [2, 0], [2, 2, 2]])
+def test_pools_that_do_not_fit_are_refused(pools):
+    with pytest.raises(ValueError, match="3 widths need 2 pools"):
+        PRCNet(widths=[4, 4, 8], pools=pools)
+
+
+def test_images_smaller_than_the_pools_are_refused():
+    with pytest.raises(ValueError, match="pools images down by 6"):
+        ConvNet(widths=[4, 4, 8], pools=[2, 3])(torch.rand(2, 3, 5, 5))
