@@ -1,0 +1,29 @@
+# The ConvNet of the same size and recipe as prc_tuned_objects.
+model:
+  backbone:
+    class_path: lightning_modules.backbones.ConvNet
+    init_args:
+      widths: [16, 24, 32, 32, 32, 32]
+      pools: [2, 2, 2, 1, 2]
+  optimizer: adamw
+  lr: 0.01
+  weight_decay: 0.05
+  schedule: cosine
+  warmup: 0.1
+  label_smoothing: 0.1
+data:
+  class_path: datamodules.ETH80
+  init_args:
+    batch_size: 32
+    protocol: objects
+    transform_test: false
+    flip: true
+    shift: 2
+    border: edge
+    rotation: 5
+    scale: 0.1
+    jitter: 0.4
+    hue: 20
+    repaint: 1.0
+trainer:
+  max_epochs: 60
