@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from . import paper
 from .runs import SWITCHED_OFF, Run
 
 _STILL = {"data.rotation": 0.0, "data.shift": 0, "data.scale": 0.0, "data.flip": False}
+_TASK = ("data.protocol", "data.rotation", "data.shift")
 _MOST = 0.6  # above a half, so that of two recipes at least one is spelled out
 
 
@@ -42,19 +44,31 @@ def partition(groups: list[Group], ignoring: Callable[[str], bool]) -> list[list
 
 
 def differences(
-    group: Group, others: list[Group], wanted: Callable[[str], bool], usual: float = 1
+    group: Group,
+    others: list[Group],
+    wanted: Callable[[str], bool],
+    usual: float = 1,
+    always: tuple[str, ...] = (),
 ) -> list[str]:
-    """The group's wanted settings, but for those that at least the share `usual` of others have."""
+    """The group's wanted settings, but for those that at least the share `usual` of others have.
+
+    Those in `always` are given whenever they are set.
+    """
     words = []
     for name in sorted({name for other in others for name in other.settings if wanted(name)}):
         value = group.settings.get(name)
-        if sum(other.settings.get(name) == value for other in others) < usual * len(others):
+        alike = sum(other.settings.get(name) == value for other in others)
+        if alike < usual * len(others) or (value and name in always):
             words.append(f"{name.partition('.')[2]}={str(value).removesuffix('.0')}")
     return words
 
 
 def is_data(name: str) -> bool:
     return name.startswith("data.") and name != "data.batch_size"
+
+
+def _is_data_setting(name: str) -> bool:
+    return is_data(name) and name != "data.fingerprint"
 
 
 def _is_recipe(name: str) -> bool:
@@ -74,6 +88,14 @@ def _as_tested(settings: dict[str, Any]) -> dict[str, Any]:
     return kept | _STILL | {"data.transform_test": True} | {n: v for n, v in moved.items() if v}
 
 
+def _order(group: Group) -> tuple[str, int, str]:
+    """By task, then as in the paper. Numbers are padded so that 4 comes before 12."""
+    task, model = (
+        re.sub(r"(?<![\d.])\d+", lambda m: m[0].zfill(9), s) for s in (group.task, group.model)
+    )
+    return task, paper.identify(group.settings)[0], model
+
+
 def pool(runs: list[Run]) -> tuple[list[Group], list[Run]]:
     """The groups, and the runs that are left out because they repeat a seed."""
     singles = [
@@ -91,15 +113,11 @@ def pool(runs: list[Run]) -> tuple[list[Group], list[Run]]:
         group.model = ", ".join(
             [paper.identify(group.settings)[1], *differences(group, kin, _is_recipe, _MOST)]
         )
-        apart = differences(group, kin, lambda name: is_data(name) and name != "data.fingerprint")
-        twins = [
-            o
-            for o in kin
-            if not differences(group, [o], lambda n: is_data(n) and n != "data.fingerprint")
-        ]
+        apart = differences(group, kin, _is_data_setting, always=_TASK)
+        twins = [other for other in kin if not differences(group, [other], _is_data_setting)]
         apart += differences(group, twins, lambda name: name == "data.fingerprint")
         group.task = ", ".join([group.data_set, *apart])
-    return sorted(groups, key=lambda g: (g.task, paper.identify(g.settings)[0], g.model)), repeats
+    return sorted(groups, key=_order), repeats
 
 
 def difference(values: list[float], baseline: list[float]) -> tuple[float, float | None]:

@@ -34,6 +34,7 @@ def accuracies(groups: list[Group], out: Path) -> Iterator[Plot]:
                 range(len(task)), [textwrap.fill(group.model, 50) for group in task], size=8
             )
             axes.set(title=task[0].task, ylim=(len(task) - 0.5, -0.5))
+            axes.locator_params(axis="x", nbins=6)
             axes.grid(axis="x", alpha=0.3)
         axes.set_xlabel("test accuracy (%)")
     yield "Test accuracy: each run (dots) and the mean (bar).", out / "accuracy.png"
@@ -61,6 +62,7 @@ def errors_by_level(groups: list[Group], out: Path) -> Iterator[Plot]:
         with figure(path, max(6, 2.7 * len(progressions)), 2.8 + 0.1 * len(models)) as drawing:
             panels = drawing.subplots(1, len(progressions), squeeze=False)[0]
             for axes, (label, steps) in zip(panels, progressions.items(), strict=True):
+                places = [rotation or shift for rotation, shift in steps]
                 for model in models:
                     errors = {
                         _level(g): [100 - v for v in g.percent()]
@@ -71,9 +73,9 @@ def errors_by_level(groups: list[Group], out: Path) -> Iterator[Plot]:
                     means, spreads = zip(
                         *((statistics.mean(s), _deviation(s)) for s in samples), strict=True
                     )
-                    axes.errorbar(range(len(steps)), means, spreads, label=model)
+                    axes.errorbar(places, means, spreads, label=model)
                 ticks = [f"{r:g}, {s:g}" if "," in label else f"{r + s:g}" for r, s in steps]
-                axes.set_xticks(range(len(steps)), ticks)
+                axes.set_xticks(places, ticks)
                 axes.set(xlabel=label, ylabel="test error (%)", ylim=(0, None))
             drawing.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
         yield (
@@ -96,7 +98,7 @@ def heat_maps(groups: list[Group], out: Path) -> Iterator[Plot]:
         rows, columns = (sorted({cell[axis] for cell in cells}) for axis in (0, 1))
         middle = (min(cells.values()) + max(cells.values())) / 2
         with figure(out / f"g-cmp-{number}", 4.5, 3.2) as drawing:
-            axes = drawing.add_subplot(xlabel="CMP", ylabel="G")
+            axes = drawing.add_subplot(xlabel="CMP", ylabel="G", facecolor="0.75")
             values = [[cells.get((g, size), math.nan) for size in columns] for g in rows]
             image = axes.imshow(values, cmap="Blues", origin="lower", aspect="auto")
             drawing.colorbar(
@@ -114,4 +116,5 @@ def heat_maps(groups: list[Group], out: Path) -> Iterator[Plot]:
                     va="center",
                     color=colour,
                 )
-        yield f"{family[0].task}: G × CMP around {family[0].model}.", out / f"g-cmp-{number}.png"
+        caption = f"{family[0].task}: G × CMP, all else as in {family[0].model}. Grey was not run."
+        yield caption, out / f"g-cmp-{number}.png"

@@ -114,6 +114,18 @@ def test_other_settings_are_never_pooled(tmp_path, runs, change, label):
     assert any(label in row[0] for row in rows)
 
 
+def test_a_heading_gives_the_level_though_all_runs_share_it(tmp_path, runs):
+    write_run(runs, 0.9, 0, rotation=90.0)
+    assert ["## MNIST, rotation=90"] in report(runs, tmp_path / "out")
+
+
+def test_levels_come_in_numerical_order(tmp_path, runs):
+    for shift in 12, 4:
+        write_run(runs, 0.9, 0, shift=shift)
+    headings = [row[0] for row in report(runs, tmp_path / "out") if row[0].startswith("##")]
+    assert headings == ["## MNIST, shift=4", "## MNIST, shift=12"]
+
+
 def test_settings_that_are_switched_off_pool_with_runs_that_lack_them(tmp_path, runs):
     write_run(runs, 0.9, 0)
     write_run(runs, 0.8, 1, jitter=0.0, hue=0.0, border="black")
