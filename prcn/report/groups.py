@@ -59,7 +59,8 @@ def differences(
         value = group.settings.get(name)
         alike = sum(other.settings.get(name) == value for other in others)
         if alike < usual * len(others) or (value and name in always):
-            words.append(f"{name.partition('.')[2]}={str(value).removesuffix('.0')}")
+            text = "off" if value is None else str(value).removesuffix(".0")
+            words.append(f"{name.partition('.')[2]}={text}")
     return words
 
 

@@ -60,6 +60,8 @@ def test_config_trains(tmp_path, data_root, pictures, name):
     )
     parameters, filters = SIZES.get(name, (None, None))
     assert parameters in (None, result["parameters"]) and filters in (None, result["filters"])
+    if "tuned" in name:  # twins are within 3% of their budget, so of each other
+        assert 0.97 < result["parameters"] / (20_000 if "mnist" in name else 40_000) <= 1
     assert len(read_csv(tmp_path / "metrics.csv")) == 1
     assert (
         yaml.safe_load((tmp_path / "config.yaml").read_text())
