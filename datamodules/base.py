@@ -114,6 +114,10 @@ class ImageDataModule(LightningDataModule):
                 checksum = zlib.crc32(tensor.cpu().contiguous().numpy().data, checksum)
         return f"{checksum:08x}"
 
+    def is_jpeg_copy(self) -> bool:
+        """If so, accuracies are not comparable with published ones."""
+        return any(isinstance(own, MemorySet) and own.jpeg_copy for own in self.sets.values())
+
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as plain values, in a config's form."""
         kinds = [kind for kind in type(self).__mro__ if issubclass(kind, ImageDataModule)]

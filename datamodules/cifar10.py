@@ -85,7 +85,9 @@ def read_cifar(source: Path) -> dict[str, ImageSet]:
             )
         images, labels = zip(*(found[key] for key in sorted(found)), strict=True)
         sets[part] = MemorySet(
-            torch.cat(images), torch.tensor([x for some in labels for x in some])
+            torch.cat(images),
+            torch.tensor([x for some in labels for x in some]),
+            jpeg_copy=any(key[-1].lower().endswith((".jpg", ".jpeg")) for key in found),
         )
     return sets
 

@@ -15,9 +15,10 @@ from .images import read_image
 class MemorySet:
     images: Tensor
     labels: Tensor
+    jpeg_copy: bool = False  # of a data set that was published without loss
 
     def subset(self, indices: Tensor) -> "MemorySet":
-        return MemorySet(self.images[indices], self.labels[indices])
+        return replace(self, images=self.images[indices], labels=self.labels[indices])
 
     def read(self, order: Tensor, sizes: list[int], device: torch.device) -> Iterator[Tensor]:
         self.images = self.images.to(device)  # moved once, and kept there

@@ -190,6 +190,8 @@ class TrainingCLI(LightningCLI):
         result = describe_run(self.model, self.folder.history)
         if isinstance(self.datamodule, ImageDataModule):
             result["data_fingerprint"] = self.datamodule.fingerprint()
+            if self.datamodule.is_jpeg_copy():
+                result["jpeg_copy"] = True
         write_text(self.folder.path / RESULT, json.dumps(result, indent=2) + "\n")
         self._print_scores("test")
         print(f"Run folder: {self.folder.path}")

@@ -117,7 +117,8 @@ def pool(runs: list[Run]) -> tuple[list[Group], list[Run]]:
         apart = differences(group, kin, _is_data_setting, always=_TASK)
         twins = [other for other in kin if not differences(group, [other], _is_data_setting)]
         apart += differences(group, twins, lambda name: name == "data.fingerprint")
-        group.task = ", ".join([group.data_set, *apart])
+        copy = " (JPEG copy)" if group.runs[0].get("jpeg_copy") else ""
+        group.task = ", ".join([group.data_set + copy, *apart])
     return sorted(groups, key=_order), repeats
 
 

@@ -6,6 +6,7 @@ _B = {"widths": [12, 24, 48, 48], "hidden": [300, 200]}
 _C = {"widths": [12, 24, 48, 64, 128], "hidden": []}
 _RANDOM, _IDENTITY = {"connectome": "random"}, {"connectome": "identity"}
 _MNIST_PRC = {"G": 3, "pooling_net": True}
+_DENSE = {"growth": 12, "bottlenecks": 2}
 _FROM_THE_DATA = ("in_channels", "num_classes")
 
 # Name, backbone class, its arguments, and the accuracy on ETH-80's random split.
@@ -26,6 +27,8 @@ NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
     ("PRC-NPTN C (8, 2)", "PRCNet", _C | _RANDOM | {"G": 8, "CMP": 2}, 95.93),
     ("PRC-NPTN C (8, 4)", "PRCNet", _C | _RANDOM | {"G": 8, "CMP": 4}, 96.40),
     ("PRC-NPTN C (8, 4), identity", "PRCNet", _C | _IDENTITY | {"G": 8, "CMP": 4}, None),
+    ("DenseNet", "DenseNet", _DENSE, None),
+    ("DenseNet-PRC (12, 4)", "DenseNetPRC", _DENSE | _RANDOM | {"G": 12, "CMP": 4}, None),
 ]
 
 

@@ -1,9 +1,12 @@
+import itertools
 import json
 
 import pytest
 import yaml
+from PIL import Image
 from scipy import stats
 
+from datamodules.cifar10 import CLASSES
 from prcn.report.groups import difference
 from tests.running import prcn, refused, small_fit
 
@@ -172,6 +175,20 @@ def test_real_runs_and_the_papers_figure(tmp_path, data_root):
         "2,140,704" in rows["PRC-NPTN (12, 3)"]
     )  # 25·(36·28² + 576·9²) + 2·(12²·28² + 16²·9²) + 1440
     assert str(data_root) not in (tmp_path / "out" / "runs.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "heading"), [("png", "CIFAR10"), ("JPG", "CIFAR10 (JPEG copy)")]
+)
+def test_a_jpeg_copy_of_cifar10_is_marked(tmp_path, suffix, heading):
+    for part, name in itertools.product(("train", "test"), CLASSES):
+        (folder := tmp_path / "data" / part / name).mkdir(parents=True)
+        Image.new("RGB", (32, 32), "teal").save(folder / f"0.{suffix}")
+    flags = f"--data.root={tmp_path / 'data'}", "--data.val_fraction=0.2", "--trainer.max_epochs=1"
+    prcn("fit", "--config=cifar10/densenet", *flags, f"--run_dir={tmp_path / 'run'}")
+    report(tmp_path / "run", tmp_path / "out")
+    rows = report(tmp_path / "out" / "runs.jsonl", tmp_path / "again")
+    assert [f"## {heading}"] in rows and "DenseNet" in [row[0] for row in rows]
 
 
 def test_nothing_to_report(tmp_path, capsys):
