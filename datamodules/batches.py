@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .colours import RandomColours
 from .image_sets import ImageSet
-from .transforms import RandomTransform, warp
+from .transforms import RandomTransform
 
 
 def generator_for(purpose: str, *keys: int) -> torch.Generator:
@@ -69,7 +69,5 @@ class Batches:
             if amounts is not None:  # first, so that a black border stays black
                 images = self.colours.apply(images, amounts[step])
             if maps is not None:
-                images = warp(
-                    images, maps[step], self.transform.moves_whole_pixels, self.transform.border
-                )
+                images = self.transform.apply(images, maps[step])
             yield images, labels[step]

@@ -51,3 +51,6 @@ class RandomTransform:
         return inverse_maps(
             turn * self.rotation, shifts, 1 + zoom * self.scale, (coin < 0) & self.flip
         )
+
+    def apply(self, images: Tensor, maps: Tensor) -> Tensor:
+        return warp(images, maps, self.moves_whole_pixels, self.border)
