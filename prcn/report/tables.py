@@ -11,12 +11,12 @@ from .groups import Group, difference
 Table = list[dict[str, str]]
 
 
-def _mean_and_deviation(values: list[float]) -> str:
+def mean_and_deviation(values: list[float]) -> str:
     spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
     return f"{statistics.mean(values):.2f}{spread}" if values else ""
 
 
-def _against(group: Group, baseline: Group | None) -> str:
+def against(group: Group, baseline: Group | None) -> str:
     if baseline is None or group is baseline:
         return "baseline" if baseline else ""
     gap, margin = difference(group.percent(), baseline.percent())
@@ -45,9 +45,9 @@ def _row(group: Group, baseline: Group | None) -> dict[str, str]:
         "model": group.model,
         "runs": str(len(group.runs)),
         "epochs": f"{statistics.mean(run['epochs'] for run in group.runs):g}",
-        "validation %": _mean_and_deviation(group.percent("val_accuracy")),
-        "test %": _mean_and_deviation(group.percent()),
-        "difference [95% CI]": _against(group, baseline),
+        "validation %": mean_and_deviation(group.percent("val_accuracy")),
+        "test %": mean_and_deviation(group.percent()),
+        "difference [95% CI]": against(group, baseline),
         "paper %": "" if published is None else f"{published:.2f}",
         **{name: "" if size is None else f"{size:,}" for name, size in sizes.items()},
         "seconds": f"{statistics.mean(run['seconds'] for run in group.runs):.0f}",
