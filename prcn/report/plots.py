@@ -1,5 +1,6 @@
 """The report's plots. Each function writes the ones that the runs allow, and yields their files."""
 
+import itertools
 import math
 import statistics
 import textwrap
@@ -47,7 +48,8 @@ def _level(group: Group) -> tuple[float, float]:
 
 def errors_by_level(groups: list[Group], out: Path) -> Iterator[Plot]:
     """Like the paper's Figures 3 and 4."""
-    for number, family in enumerate(partition(groups, lambda n: n in _LEVEL or not is_data(n)), 1):
+    numbers = itertools.count(1)
+    for family in partition(groups, lambda name: name in _LEVEL or not is_data(name)):
         levels = sorted({_level(group) for group in family})
         progressions = {
             "rotation (± degrees)": [(r, s) for r, s in levels if not s],
@@ -58,7 +60,7 @@ def errors_by_level(groups: list[Group], out: Path) -> Iterator[Plot]:
         if not progressions:
             continue
         models = list(dict.fromkeys(group.model for group in family))
-        path = out / f"error-by-level-{number}"
+        path = out / f"error-by-level-{next(numbers)}"
         with figure(path, max(6, 2.7 * len(progressions)), 2.8 + 0.1 * len(models)) as drawing:
             panels = drawing.subplots(1, len(progressions), squeeze=False)[0]
             for axes, (label, steps) in zip(panels, progressions.items(), strict=True):
