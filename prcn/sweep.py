@@ -107,7 +107,10 @@ def _summary(grid: Grid, runs: list[tuple[Point, Path]]) -> list[dict[str, Any]]
 
 def run(command: str, arguments: list[str]) -> None:
     parser = parser_for(command)
-    parser.epilog = "Other flags go to every run. One that names a parameter of the grid pins it."
+    parser.epilog = (
+        "Other flags go to every run. One that names a parameter of the grid pins it, "
+        "except --config, which is laid over each point's own."
+    )
     parser.add_argument(
         "file", help="a W&B sweep file, or a bundled one such as sweeps/mnist_g_cmp"
     )
