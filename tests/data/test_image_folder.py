@@ -1,3 +1,4 @@
+import multiprocessing
 import struct
 import sys
 import unicodedata
@@ -146,19 +147,24 @@ def test_streaming_gives_the_same_batches(pictures):
     torch.testing.assert_close(streamed.normalization(), held.normalization(), rtol=0, atol=0)
 
 
+def peak_of_an_epoch(folder, count, max_memory_mb):
+    root = write_files(Path(folder, str(count)), picture_files(count))
+
+    def one_epoch():
+        data = ready(root, size=128, max_memory_mb=max_memory_mb)
+        data.normalization()
+        assert sum(len(labels) for _, labels in data.train_dataloader()) == 3 * count * 0.8
+
+    return peak_bytes(one_epoch, torch.device("cpu"))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counters")
-def test_memory_stays_flat_at_ten_times_the_images(tmp_path):
-    def peak(count, max_memory_mb):
-        root = write_files(Path(tmp_path, str(count)), picture_files(count))
-
-        def one_epoch():
-            data = ready(root, size=128, max_memory_mb=max_memory_mb)
-            data.normalization()
-            assert sum(len(labels) for _, labels in data.train_dataloader()) == 3 * count * 0.8
-
-        return peak_bytes(one_epoch, torch.device("cpu"))
-
+def test_memory_stays_flat_at_ten_times_the_images(tmp_path, monkeypatch):
+    # A fresh process that gives freed batches back: what malloc keeps varies by tens of megabytes.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
+    cases = [(tmp_path, 150, 1), (tmp_path, 1500, 1), (tmp_path, 1500, 1000)]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        few, streamed, held = pool.starmap(peak_of_an_epoch, cases)
     pixels_added = 3 * 1350 * 3 * 128**2
-    few = peak(150, 1)
-    assert peak(1500, 1) - few < 0.2 * pixels_added
-    assert peak(1500, 1000) - few > 0.8 * pixels_added  # the measure does see images that are held
+    assert streamed - few < 0.2 * pixels_added
+    assert held - few > 0.8 * pixels_added  # the measure does see images that are held
