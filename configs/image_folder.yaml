@@ -1,7 +1,7 @@
 # PRC-NPTN C (8, 4) on your own images: give --data.root=DIR.
 model:
   backbone:
-    class_path: lightning_modules.backbones.PRCNet
+    class_path: prcn.lightning_modules.backbones.PRCNet
     init_args:
       G: 8
       CMP: 4
@@ -12,7 +12,7 @@ model:
   schedule: cosine
   warmup: 0.05
 data:
-  class_path: datamodules.ImageFolder
+  class_path: prcn.datamodules.ImageFolder
   init_args:
     batch_size: 32
     size: 64

@@ -1,7 +1,7 @@
 # A ResNet-18 with PRC layers on your own images. G: null leaves it unconverted.
 model:
   backbone:
-    class_path: lightning_modules.backbones.Torchvision
+    class_path: prcn.lightning_modules.backbones.Torchvision
     init_args:
       name: resnet18
       G: 8
@@ -13,7 +13,7 @@ model:
   schedule: cosine
   warmup: 0.05
 data:
-  class_path: datamodules.ImageFolder
+  class_path: prcn.datamodules.ImageFolder
   init_args:
     batch_size: 32
     size: 64

@@ -1,7 +1,7 @@
 # PRC-NPTN (12, 3) on 5,000 rotated digits that need no download.
 model:
   backbone:
-    class_path: lightning_modules.backbones.MNISTPRC
+    class_path: prcn.lightning_modules.backbones.MNISTPRC
     init_args:
       G: 3
   optimizer: sgd
@@ -10,7 +10,7 @@ model:
   weight_decay: 1.0e-5
   lr_drops: [0.5, 0.75]
 data:
-  class_path: datamodules.MNISTSample
+  class_path: prcn.datamodules.MNISTSample
   init_args:
     batch_size: 64
     rotation: 45

@@ -1,9 +1,14 @@
 """LightningDataModules. Batches are (images in [0, 1], labels), transformed on the device."""
 
-from .base import ImageDataModule
-from .cifar10 import CIFAR10
-from .eth80 import ETH80
-from .image_folder import ImageFolder
-from .mnist import MNIST, MNISTSample
+if __name__ == "datamodules":
+    from prcn.released import alias  # the bare name stands for prcn.datamodules
+
+    alias(__name__)
+else:
+    from .base import ImageDataModule
+    from .cifar10 import CIFAR10
+    from .eth80 import ETH80
+    from .image_folder import ImageFolder
+    from .mnist import MNIST, MNISTSample
 
 __all__ = ["CIFAR10", "ETH80", "MNIST", "ImageDataModule", "ImageFolder", "MNISTSample"]

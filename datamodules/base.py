@@ -11,6 +11,8 @@ import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
+from prcn.errors import DataError
+
 from .batches import Batches, generator_for
 from .colours import RandomColours
 from .image_sets import ImageSet, MemorySet, channel_statistics
@@ -70,7 +72,7 @@ class ImageDataModule(LightningDataModule):
             ("border", border, border in ("black", "edge"), "black or edge"),
         ):
             if not fits:
-                raise ValueError(f"data.{name} must be {allowed}, got {value}.")
+                raise DataError(f"data.{name} must be {allowed}, got {value}.")
         self.root = Path(root or os.environ.get("PRCN_DATA") or "data").expanduser().resolve()
         self.batch_size, self.val_fraction, self.seed = batch_size, val_fraction, seed
         self.rotation, self.shift, self.scale, self.flip = rotation, shift, scale, flip
@@ -95,11 +97,11 @@ class ImageDataModule(LightningDataModule):
                 sets["train"], sets["val"] = split(sets["train"], held)
             self.sets = sets
         if stage == "validate" and "val" not in self.sets:
-            raise ValueError(
+            raise DataError(
                 "There is no validation set. Train with --data.val_fraction=0.1 for one."
             )
         if stage == "fit" and len(self.train_dataloader()) == 0:
-            raise ValueError("Training needs at least two images per process. Add images.")
+            raise DataError("Training needs at least two images per process. Add images.")
 
     def normalization(self) -> tuple[Tensor, Tensor]:
         return channel_statistics(self.sets["train"])

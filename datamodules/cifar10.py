@@ -7,6 +7,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from prcn.errors import DataError
+
 from .base import ImageDataModule
 from .download import download
 from .files import archives_in, files_under, read_files
@@ -39,7 +41,7 @@ def _read_batch(path: PurePath, file: IO[bytes]) -> tuple[Tensor, list[int]]:
         batch = {key.decode() if isinstance(key, bytes) else key: v for key, v in fields.items()}
         return torch.tensor(batch["data"]).view(len(batch["labels"]), 3, 32, 32), batch["labels"]
     except (pickle.UnpicklingError, EOFError, KeyError, RuntimeError) as error:
-        raise ValueError(
+        raise DataError(
             f"{path} is truncated or damaged ({error}). Fetch CIFAR-10 again."
         ) from error
 
@@ -79,7 +81,7 @@ def read_cifar(source: Path) -> dict[str, ImageSet]:
         else:
             needed = set(CLASSES)
         if missing := sorted(needed - present):
-            raise ValueError(
+            raise DataError(
                 f"CIFAR-10 in {source} is incomplete: its {part} set lacks {', '.join(missing)}. "
                 "Unpack or fetch it again."
             )

@@ -7,6 +7,8 @@ import requests
 from filelock import FileLock
 from tqdm import tqdm
 
+from prcn.errors import StorageError
+
 TIMEOUT_SECONDS = 30
 
 
@@ -25,7 +27,9 @@ def download(url: str, target: Path, check: Callable[[Path], object], by_hand: s
             finally:
                 partial.unlink(missing_ok=True)
     except (OSError, ValueError) as error:
-        raise OSError(f"Could not download {url} to {target.parent}: {error}\n{by_hand}") from error
+        raise StorageError(
+            f"Could not download {url} to {target.parent}: {error}\n{by_hand}"
+        ) from error
 
 
 def _fetch(url: str, file: Path, label: str) -> None:

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from prcn.errors import DataError
+
 from .base import ImageDataModule, hold_out, split
 from .batches import generator_for
 from .download import download
@@ -42,7 +44,7 @@ def read_views(source: Path, size: int) -> dict[View, Tensor]:
         view = parse_name(path)
         assert view is not None
         if paths.setdefault(view, path) != path:
-            raise ValueError(
+            raise DataError(
                 f"{paths[view]} and {path} are one view. Point --data.root at one copy."
             )
         images[view] = read_image(file, 3, size, name=path)
@@ -67,7 +69,7 @@ def _renumbered(images: dict[View, Tensor], source: Path) -> dict[View, Tensor]:
         if len(own) != OBJECTS
     ]
     if wrong:
-        raise ValueError(
+        raise DataError(
             f"ETH-80 in {source} is incomplete: {len(images):,} of {TOTAL:,} views. Each class "
             f"needs {OBJECTS} objects of {VIEWPOINTS} views, but {', '.join(wrong[:8])}"
             f"{', ...' * (len(wrong) > 8)}. Unpack or fetch it again."
@@ -101,9 +103,9 @@ class ETH80(ImageDataModule):
         **kwargs: Any,
     ) -> None:
         if protocol not in ("random", "objects", "views"):
-            raise ValueError(f"data.protocol must be random, objects or views, got {protocol!r}.")
+            raise DataError(f"data.protocol must be random, objects or views, got {protocol!r}.")
         if size < 1:
-            raise ValueError(f"data.size must be at least 1, got {size}.")
+            raise DataError(f"data.size must be at least 1, got {size}.")
         self.size = size
         super().__init__(root, **kwargs)
         self.protocol, self.url = protocol, url

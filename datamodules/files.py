@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import IO
 
+from prcn.errors import DataError
+
 ARCHIVE_SUFFIXES = (".tgz", ".tar", ".tar.gz", ".tar.xz", ".tar.bz2", ".zip")
 
 
@@ -66,6 +68,6 @@ def read_files(
         zlib.error,
         lzma.LZMAError,
     ) as error:
-        raise ValueError(
+        raise DataError(
             f"{source} is truncated or is not an archive ({error}). Delete it and fetch it again."
         ) from error

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prcn.errors import DataError
+
 from .base import ImageDataModule, hold_out, split
 from .batches import generator_for
 from .files import files_under, is_litter
@@ -26,11 +28,11 @@ def _scan_classes(folder: Path) -> dict[str, list[str]]:
     for path in _subfolders(folder):
         files = [str(file) for file in files_under(path) if is_image(file)]
         if not files:
-            raise ValueError(f"The class folder {path} holds no images. Add some, or remove it.")
+            raise DataError(f"The class folder {path} holds no images. Add some, or remove it.")
         # macOS spells accents differently from other systems.
         classes.setdefault(unicodedata.normalize("NFC", path.name), []).extend(files)
     if not classes:
-        raise ValueError(
+        raise DataError(
             f"{folder} holds no class folders. Put each class's images in its own folder."
         )
     return classes
@@ -39,20 +41,20 @@ def _scan_classes(folder: Path) -> dict[str, list[str]]:
 def scan(root: Path) -> dict[str, dict[str, list[str]]]:
     """Image paths by part (train, val, test) and class."""
     if not root.is_dir():
-        raise ValueError(f"{root} is not a folder. Point --data.root at a folder of class folders.")
+        raise DataError(f"{root} is not a folder. Point --data.root at a folder of class folders.")
     parts = {_PARTS[p.name.lower()]: p for p in _subfolders(root) if p.name.lower() in _PARTS}
     # A class may itself be called "train": the part is the one that holds folders.
     if "train" not in parts or not _subfolders(parts["train"]):
         parts = {"train": root}
     found = {part: _scan_classes(folder) for part, folder in parts.items()}
     if len(found["train"]) < 2:
-        raise ValueError(
+        raise DataError(
             f"{parts['train']} has one class folder, {next(iter(found['train']))}, and training "
             "needs two or more. If the classes lie inside it, point --data.root there."
         )
     for part, classes in found.items():
         if unknown := sorted(set(classes) - set(found["train"])):
-            raise ValueError(
+            raise DataError(
                 f"{parts[part]} has classes that are missing from training: {', '.join(unknown)}. "
                 f"Add them to {parts['train']}, or remove them."
             )
@@ -95,7 +97,7 @@ class ImageFolder(ImageDataModule):
         **kwargs: Any,
     ) -> None:
         if size < 1 or channels not in (None, 1, 3) or not 0 < test_fraction < 1:
-            raise ValueError(
+            raise DataError(
                 "data.size must be positive, data.channels 1 or 3, and data.test_fraction between "
                 f"0 and 1. Got {size}, {channels} and {test_fraction}."
             )
@@ -128,7 +130,7 @@ class ImageFolder(ImageDataModule):
             members = (labels == label).nonzero()[:, 0]
             held[members] = hold_out(members, fraction, generator_for(purpose, self.seed, label))
         if not held.any():
-            raise ValueError(
+            raise DataError(
                 f"{self.root} has too few images to hold any out. Add more to each class."
             )
         return held

@@ -11,6 +11,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from prcn.errors import DataError
+
 SUFFIXES = {
     ".bmp",
     ".gif",
@@ -29,7 +31,7 @@ SUFFIXES |= {".avif", ".heic", ".heif"}
 MOST_PIXELS = 120_000_000
 
 
-class ImageError(ValueError):
+class ImageError(DataError):
     """An image cannot be used. The message names it."""
 
 
@@ -67,7 +69,7 @@ def _as_seen(image: Image.Image) -> Image.Image:
         white = 1 if image.mode == "F" else 65535
         levels = np.asarray(image, dtype=np.float32) / white
         if not 0 <= levels.min() <= levels.max() <= 1:
-            raise ValueError(f"its values lie outside 0 to {white}")
+            raise DataError(f"its values lie outside 0 to {white}")
         return Image.fromarray((levels * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,5 +1,10 @@
 """The classifier, its backbones and its callbacks."""
 
-from .classifier import Classifier
+if __name__ == "lightning_modules":
+    from prcn.released import alias  # the bare name stands for prcn.lightning_modules
+
+    alias(__name__)
+else:
+    from .classifier import Classifier
 
 __all__ = ["Classifier"]

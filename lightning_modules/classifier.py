@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from prcn.errors import DivergedError, SettingsError
+
 from .backbones import Backbone
 from .checkpoints import FORMAT_VERSION, KEY
 from .scores import Scores
@@ -50,11 +52,11 @@ class Classifier(LightningModule):
     ) -> None:
         super().__init__()
         if optimizer not in ("sgd", "adam", "adamw") or schedule not in ("steps", "cosine"):
-            raise ValueError(
+            raise SettingsError(
                 "model.optimizer is sgd, adam or adamw; model.schedule is steps or cosine."
             )
         if not (lr > 0 and weight_decay >= 0):
-            raise ValueError("model.lr must be above 0, and model.weight_decay at least 0.")
+            raise SettingsError("model.lr must be above 0, and model.weight_decay at least 0.")
         fractions = {
             "momentum": [momentum],
             "warmup": [warmup],
@@ -62,7 +64,7 @@ class Classifier(LightningModule):
         }
         for name, values in (fractions | {"lr_drops": list(lr_drops)}).items():
             if not all(0 <= value <= 1 for value in values):
-                raise ValueError(f"model.{name} takes fractions from 0 to 1, got {values}.")
+                raise SettingsError(f"model.{name} takes fractions from 0 to 1, got {values}.")
         self.backbone = backbone
         self.recipe: dict[str, Any] = {
             "optimizer": optimizer,
@@ -131,7 +133,7 @@ class Classifier(LightningModule):
 
     def on_train_start(self) -> None:
         if (self.trainer.max_epochs or 0) < 1:
-            raise ValueError(
+            raise SettingsError(
                 "The schedule is set in fractions of the epochs: set --trainer.max_epochs."
             )
         for optimizer in self.trainer.optimizers:  # today's settings win over a checkpoint's
@@ -167,7 +169,7 @@ class Classifier(LightningModule):
         finite = torch.stack([value.isfinite().all() for value in self.state_dict().values()]).all()
         healthy = math.isfinite(self.scores["train"].summary["loss"]) and bool(finite)
         if not self.trainer.strategy.reduce_boolean_decision(healthy):
-            raise FloatingPointError(
+            raise DivergedError(
                 f"The loss or weights are not finite in epoch {self.current_epoch}, so training "
                 "stopped. The last checkpoint is from before that. Lower --model.lr, or set "
                 "--trainer.gradient_clip_val."
@@ -175,7 +177,7 @@ class Classifier(LightningModule):
 
     def require_classes(self, classes: Sequence[str]) -> None:
         if self.classes and list(classes) != self.classes:
-            raise ValueError(
+            raise SettingsError(
                 f"The model was trained on the classes {self.classes}, but the data has "
                 f"{list(classes)}. Use data with the same classes, or `predict`."
             )

@@ -12,18 +12,11 @@ from filelock import FileLock, Timeout
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from prcn.errors import FolderTakenError
+from prcn.run_files import LAST, RESULT, folder_of  # noqa: F401 (a released name)
+from prcn.writing import write_text
+
 from .classifier import Classifier
-from .writing import write_text
-
-RESULT = "result.json"
-LAST = "checkpoints/last.ckpt"
-
-
-def folder_of(checkpoint: str | Path) -> Path | None:
-    """The run that a checkpoint lies in, if any."""
-    folder = Path(checkpoint).expanduser().resolve().parent
-    in_a_run = folder.name == "checkpoints" and (folder.parent / "config.yaml").exists()
-    return folder.parent if in_a_run else None
 
 
 class RunFolder(Checkpoint):
@@ -49,22 +42,22 @@ class RunFolder(Checkpoint):
             path.chmod(Path("runs").stat().st_mode)
         path = path.expanduser().resolve()
         if (path / RESULT).exists():
-            raise FileExistsError(f"{path} holds a finished run. Choose another --run_dir.")
+            raise FolderTakenError(f"{path} holds a finished run. Choose another --run_dir.")
         path.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(path / ".lock")
         try:
             self._lock.acquire(blocking=False)
         except Timeout:
-            raise FileExistsError(
+            raise FolderTakenError(
                 f"Another run is using {path}. Choose another --run_dir."
             ) from None
         if (path / LAST).exists() and path != self._resumed:
-            raise FileExistsError(
+            raise FolderTakenError(
                 f"{path} holds an unfinished run. Resume it with `fit --ckpt_path={path / LAST}`, "
                 "or choose another --run_dir."
             )
         if (path / "config.yaml").exists() and not (path / "checkpoints").exists():
-            raise FileExistsError(
+            raise FolderTakenError(
                 f"{path} has a config.yaml that is not a run's. Choose another --run_dir."
             )
         (path / "checkpoints").mkdir(exist_ok=True)

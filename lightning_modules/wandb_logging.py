@@ -9,23 +9,15 @@ from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from prcn.errors import SettingsError
+from prcn.settings import dotted
+from prcn.writing import write_text
+
 from .classifier import Classifier
 from .run_folder import RunFolder
-from .writing import write_text
 
 _SAMPLES = 16
 _MOST_LABELLED_CLASSES = 30
-
-
-def dotted(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A config under the names that flags and sweeps use, such as model.backbone.G."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            flat |= dotted(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
 
 
 def confusion_figure(matrix: Tensor, classes: list[str]) -> Figure:
@@ -81,7 +73,7 @@ class WandbLogging(Callback):
                     dotted(pl_module.run_config or {}), allow_val_change=True
                 )
             except wandb.Error as error:
-                raise ValueError(
+                raise SettingsError(
                     f"W&B could not start ({error}). Run `wandb login`, or set WANDB_MODE=offline."
                 ) from error
         self.logger, trainer.loggers = logger, [*trainer.loggers, logger]

@@ -1,9 +1,16 @@
 """The PRC-NPTN operation and layers. Needs torch alone, and can be copied under any name."""
 
-from .backends import set_backend
-from .convert import convert
-from .functional import connectome_conv2d, connectome_pool
-from .layers import NPTNConv2d, PRCConv2d
+from pathlib import Path
+
+if __name__ == "ops" and (Path(__file__).parent.parent / "prcn" / "released.py").exists():
+    from prcn.released import alias  # in a checkout, the bare name stands for prcn.ops
+
+    alias(__name__)
+else:
+    from .backends import set_backend
+    from .convert import convert
+    from .functional import connectome_conv2d, connectome_pool
+    from .layers import NPTNConv2d, PRCConv2d
 
 __all__ = [
     "NPTNConv2d",

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from . import cpu, cuda
+from .errors import BackendError, LayerError
 
 FUSED: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda}
 NAMES = ("auto", "reference", *FUSED)
@@ -18,7 +19,7 @@ _warned: set[str] = set()
 
 def require_known(backend: str, what: str = "backend") -> None:
     if backend not in NAMES:
-        raise ValueError(f"{what} must be one of {', '.join(NAMES)}; got {backend!r}.")
+        raise LayerError(f"{what} must be one of {', '.join(NAMES)}; got {backend!r}.")
 
 
 def requested(backend: str) -> str:
@@ -73,7 +74,3 @@ def set_backend(model: nn.Module, backend: str) -> None:
 
 class HasBackend:
     backend: str
-
-
-class BackendError(RuntimeError):
-    """A back end that was asked for by name cannot run."""

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .errors import LayerError
+
 NOT_A_PERMUTATION = (
     "The connectome is not a permutation: it must hold each map's index, from 0 up, exactly once. "
     "torch.randperm makes one."
@@ -26,7 +28,7 @@ def make_connectome(kind: str | Tensor, maps: int, seed: int | None) -> Tensor:
     if kind == "random":
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         return torch.randperm(maps, generator=generator, device="cpu")
-    raise ValueError(f"connectome must be 'random', 'identity' or a tensor, got {kind!r}.")
+    raise LayerError(f"connectome must be 'random', 'identity' or a tensor, got {kind!r}.")
 
 
 def nptn_connectome(in_channels: int, out_channels: int, G: int) -> Tensor:
@@ -37,7 +39,7 @@ def nptn_connectome(in_channels: int, out_channels: int, G: int) -> Tensor:
 
 def require_indices(connectome: Tensor, maps: int) -> None:
     if connectome.dtype not in _INDEX_TYPES or connectome.shape != (maps,):
-        raise ValueError(
+        raise LayerError(
             f"The connectome must be a permutation of the maps: integers of shape ({maps},). "
             f"Got {connectome.dtype} of shape {tuple(connectome.shape)}."
         )
@@ -56,7 +58,7 @@ def require_permutation(connectome: Tensor) -> None:
     if not torch.equal(
         connectome.cpu().long().sort().values, torch.arange(len(connectome), device="cpu")
     ):
-        raise ValueError(NOT_A_PERMUTATION)
+        raise LayerError(NOT_A_PERMUTATION)
     if not connectome.is_cpu:
         _checked_versions[connectome] = _ANY_VERSION if connectome in _permanent else version
 

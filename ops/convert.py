@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from .errors import LayerError
 from .layers import PRCConv2d
 from .shapes import require_positive
 from .thin_conv import ThinConv2d
@@ -132,7 +133,7 @@ def _select(layers: dict[str, nn.Module], selection: Selection) -> set[str]:
     for pattern in [selection] if isinstance(selection, str) else selection:
         matches = {n for n in layers if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
         if not matches:
-            raise ValueError(f"{pattern!r} matches no convolution. They are: {', '.join(layers)}.")
+            raise LayerError(f"{pattern!r} matches no convolution. They are: {', '.join(layers)}.")
         chosen |= matches
     return chosen
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from . import backends, conv_operator, pool_operator, reference
 from .connectome import require_indices, require_permutation
+from .errors import LayerError
 from .shapes import Size2d, conv_shape, four_sides, output_count, pair
 
 
@@ -124,7 +125,7 @@ def _as_indices(connectome: Tensor, maps: int, x: Tensor) -> Tensor:
 
 def _require_images(x: Tensor) -> None:
     if x.dim() != 4 or not x.is_floating_point() or x.shape[1] * x.shape[2] * x.shape[3] == 0:
-        raise ValueError(
+        raise LayerError(
             "The input must be floating-point, of shape (N, C, H, W) or (C, H, W), with at least "
             f"one channel and pixel. Got {x.dtype} of shape {tuple(x.shape)}."
         )
@@ -138,15 +139,15 @@ def _require_filters(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         or weight.shape[0] % channels
         or not weight.numel()
     ):
-        raise ValueError(
+        raise LayerError(
             f"For {channels} input channels the weight must have shape ({channels}·F, 1, kh, kw). "
             f"Got {tuple(weight.shape)}."
         )
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"The bias must have shape ({len(weight)},). Got {tuple(bias.shape)}.")
+        raise LayerError(f"The bias must have shape ({len(weight)},). Got {tuple(bias.shape)}.")
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and (tensor.dtype != x.dtype or tensor.device != x.device):
-            raise ValueError(
+            raise LayerError(
                 f"The input is {x.dtype} on {x.device}, but the {name} is {tensor.dtype} on "
                 f"{tensor.device}. Convert one of them with .to()."
             )

@@ -14,6 +14,7 @@ from .connectome import (
     require_indices,
     require_permutation,
 )
+from .errors import LayerError
 from .functional import connectome_conv2d
 from .shapes import Size2d, four_sides, pair, require_divisible, require_positive
 from .thin_conv import PoolingNetwork, ThinConv2d
@@ -62,7 +63,7 @@ class ConnectomeConv2d(nn.Module, backends.HasBackend):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() in (3, 4) and x.shape[-3] != self.in_channels:
-            raise ValueError(
+            raise LayerError(
                 f"This layer takes {self.in_channels} channels, but the input of shape "
                 f"{tuple(x.shape)} has {x.shape[-3]}."
             )
@@ -135,7 +136,7 @@ class PRCConv2d(ConnectomeConv2d):
     ) -> None:
         require_positive(in_channels=in_channels, out_channels=out_channels)
         if mix not in ("mean", "conv"):
-            raise ValueError(f"mix must be 'mean' or 'conv', got {mix!r}.")
+            raise LayerError(f"mix must be 'mean' or 'conv', got {mix!r}.")
         require_divisible(in_channels, G, CMP, out_channels if mix == "mean" else None)
         units = in_channels * G // CMP
         super().__init__(

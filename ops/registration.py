@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import torch
 
 # A copy of this package under another name gets operators of its own, so both can be imported.
-NAMESPACE = "prcn" if __package__ == "ops" else "prcn_" + re.sub(r"\W", "_", __package__ or "")
+_PACKAGE = re.sub(r"\W", "_", __package__ or "")
+NAMESPACE = "prcn" if __package__ == "prcn.ops" else f"prcn_{_PACKAGE}"
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .errors import LayerError
+
 Size2d = int | Sequence[int]
 
 
@@ -53,7 +55,7 @@ def conv_shape(
     out_h = (height + padding[0] + padding[1] - dilation[0] * (kernel_h - 1) - 1) // stride[0] + 1
     out_w = (width + padding[2] + padding[3] - dilation[1] * (kernel_w - 1) - 1) // stride[1] + 1
     if out_h < 1 or out_w < 1:
-        raise ValueError(
+        raise LayerError(
             f"A {kernel_h}×{kernel_w} kernel with dilation {tuple(dilation)} does not fit a "
             f"{height}×{width} input. Use larger images, more padding or a smaller kernel."
         )
@@ -66,7 +68,7 @@ def conv_shape(
 def pair(name: str, value: Size2d, minimum: int = 1) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, Sequence) else (value, value)
     if len(values) != 2 or not all(isinstance(v, int) and v >= minimum for v in values):
-        raise ValueError(
+        raise LayerError(
             f"{name} must be one or two integers of at least {minimum}, got {value!r}."
         )
     return values[0], values[1]
@@ -82,9 +84,9 @@ def four_sides(
     if padding == "valid":
         return 0, 0, 0, 0
     if padding != "same":
-        raise ValueError(f"padding must be 'same', 'valid' or integers, got {padding!r}.")
+        raise LayerError(f"padding must be 'same', 'valid' or integers, got {padding!r}.")
     if tuple(stride) != (1, 1):
-        raise ValueError("padding='same' needs stride 1. Give the padding in pixels instead.")
+        raise LayerError("padding='same' needs stride 1. Give the padding in pixels instead.")
     rows, columns = dilation[0] * (kernel[0] - 1), dilation[1] * (kernel[1] - 1)
     return rows // 2, rows - rows // 2, columns // 2, columns - columns // 2
 
@@ -92,7 +94,7 @@ def four_sides(
 def require_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive integer, got {size!r}.")
+            raise LayerError(f"{name} must be a positive integer, got {size!r}.")
 
 
 def nearest(wanted: int, allowed: Iterable[int]) -> str:
@@ -110,7 +112,7 @@ def divisors(number: int) -> set[int]:
 def output_count(maps: int, pool_size: int, out_channels: int | None) -> int:
     """The channels left after the max and the mean."""
     if pool_size < 1 or maps % pool_size:
-        raise ValueError(
+        raise LayerError(
             f"pool_size={pool_size} does not divide the {maps} maps. "
             f"Use pool_size={nearest(pool_size, divisors(maps))}."
         )
@@ -118,7 +120,7 @@ def output_count(maps: int, pool_size: int, out_channels: int | None) -> int:
     if out_channels is None:
         return units
     if out_channels < 1 or units % out_channels:
-        raise ValueError(
+        raise LayerError(
             f"out_channels={out_channels} does not divide the {units} units ({maps} maps in pools "
             f"of {pool_size}). Use out_channels={nearest(out_channels, divisors(units))}."
         )
@@ -136,7 +138,7 @@ def require_divisible(maps_per_g: int, G: int, CMP: int, outputs: int | None) ->
     if maps % means == 0:
         fixes += f", or CMP={nearest(CMP, divisors(maps // means))}"
     target = f" for each of {outputs} outputs" if outputs else ""
-    raise ValueError(
+    raise LayerError(
         f"G={G} and CMP={CMP} do not fit: {maps} maps cannot be split into pools of {CMP}{target}. "
         f"Use {fixes}."
     )

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from .errors import MissingFileError
+
 _HERE = Path(__file__).parent
 # The wheel carries the configs inside the package; a checkout has them beside it.
 BUNDLED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
@@ -16,7 +18,7 @@ def find_config(name: str) -> Path:
     known = sorted(
         path.relative_to(BUNDLED).with_suffix("").as_posix() for path in BUNDLED.rglob("*.yaml")
     )
-    raise FileNotFoundError(f"There is no config {name}. The bundled ones are: {', '.join(known)}.")
+    raise MissingFileError(f"There is no config {name}. The bundled ones are: {', '.join(known)}.")
 
 
 def configs_first(arguments: list[str]) -> list[str]:

@@ -5,48 +5,44 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
-# Name: its module, and what it does.
-COMMANDS = {
-    "fit": ("training", "train a model, or resume a run, then test it"),
-    "validate": ("training", "score a checkpoint on the validation set"),
-    "test": ("training", "score a checkpoint on the test set"),
-    "predict": ("predict", "label image files"),
-    "sweep": ("sweep", "run a W&B grid file on this machine, with no account"),
-    "report": ("report", "turn run folders into tables, plots and one HTML page"),
-    "inspect": ("inspect", "measure and draw the invariance that checkpoints have learned"),
-    "export": ("export", "write a checkpoint as ONNX or a torch.export program"),
-    "bench": ("bench", "check the kernels' values, then time them"),
-}
+from .commands import COMMANDS, parser_for
+
+__all__ = ["COMMANDS", "main", "parser_for"]
+
+# The system's own message for these names the path and the cause.
+_UNUSABLE_PATH = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 
 
-def parser_for(command: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        f"prcn {command}", description=COMMANDS[command][1], allow_abbrev=False
+def _user_can_fix(error: Exception) -> bool:
+    return getattr(error, "user_can_fix", False) or isinstance(error, _UNUSABLE_PATH)
+
+
+def _choose_command(arguments: list[str]) -> str:
+    listing = [f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items()]
+    parser = argparse.ArgumentParser(
+        "prcn",
+        usage="prcn COMMAND [--help] ...",
+        description="Permanent Random Connectome networks.\n\ncommands:\n" + "\n".join(listing),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-
-
-def _is_for_the_user(error: Exception) -> bool:
-    # By name, so that finding the command imports neither torch nor Lightning.
-    named = type(error).__name__ in ("BackendError", "MisconfigurationException")
-    return named or isinstance(error, ValueError | OSError | FloatingPointError)
+    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    command: str = parser.parse_args(arguments[:1] or ["--help"]).command
+    return command
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser = argparse.ArgumentParser(
-        "prcn",
-        usage="prcn COMMAND [--help] ...",
-        description="Permanent Random Connectome networks.\n\ncommands:\n"
-        + "\n".join(f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
-    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    command = _choose_command(arguments)
+    module, _ = COMMANDS[command]
+    # So that configs can name the user's own classes. It goes last, and so hides no package.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
-        import_module(f"prcn.{COMMANDS[command][0]}").run(command, arguments[1:])
+        import_module(f"prcn.{module}").run(command, arguments[1:])
     except Exception as error:
-        if os.environ.get("PRCN_TRACEBACK") or not _is_for_the_user(error):
+        if os.environ.get("PRCN_TRACEBACK") or not _user_can_fix(error):
             raise
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from error

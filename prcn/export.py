@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
-from lightning_modules.writing import replacing
-from ops import set_backend
+from prcn.ops import set_backend
 
-from .cli import parser_for
+from .commands import parser_for
+from .errors import SettingsError
 from .trained import image_shape, load
+from .writing import replacing
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -22,9 +23,9 @@ def run(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     output = options.output.expanduser()
     if output.suffix not in (".onnx", ".pt2"):
-        raise ValueError(f"--output must end in .onnx or .pt2, got {output}.")
+        raise SettingsError(f"--output must end in .onnx or .pt2, got {output}.")
     if output.suffix == ".onnx" and not find_spec("onnxscript"):
-        raise ValueError("ONNX export needs two more packages. Run: pip install onnx onnxscript")
+        raise SettingsError("ONNX export needs two more packages. Run: pip install onnx onnxscript")
 
     model = load(options.checkpoint)
     set_backend(model, "reference")

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,10 @@ from typing import Any
 
 import yaml
 
+from .errors import SettingsError
+from .run_files import folder_name
+
 MOST_POINTS = 10_000
-
-
-def folder_name(text: str) -> str:
-    return re.sub(r"[^\w.=]+", "-", text)[:80].strip("-.") or "run"
 
 
 @dataclass
@@ -46,7 +44,7 @@ class Grid:
         }
         combinations = list(itertools.islice(itertools.product(*axes.values()), MOST_POINTS + 1))
         if len(combinations) > MOST_POINTS:
-            raise ValueError(
+            raise SettingsError(
                 f"The grid has more than {MOST_POINTS:,} points. Give it fewer values."
             )
         points = []
@@ -67,7 +65,7 @@ def _values(name: str, spec: Any) -> list[Any]:
             return list(spec["values"])
         if isinstance(spec.get("min"), int) and isinstance(spec.get("max"), int):
             return list(range(spec["min"], spec["max"] + 1)[: MOST_POINTS + 1])
-    raise ValueError(
+    raise SettingsError(
         f"The parameter {name} needs `value`, a list of `values`, or whole `min` and `max`."
     )
 
@@ -76,11 +74,11 @@ def read_grid(path: Path) -> Grid:
     try:
         sweep = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+        raise SettingsError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(sweep, dict) or not isinstance(sweep.get("parameters"), dict):
-        raise ValueError(f"{path} is not a sweep file: it has no `parameters`.")
+        raise SettingsError(f"{path} is not a sweep file: it has no `parameters`.")
     if sweep.get("method") != "grid":
-        raise ValueError(f"{path} needs `method: grid`. Other methods run with `wandb sweep`.")
+        raise SettingsError(f"{path} needs `method: grid`. Other methods run with `wandb sweep`.")
     command = [str(word) for word in sweep.get("command", [])]
     after_fit = command[command.index("fit") + 1 :] if "fit" in command else []
     metric = sweep.get("metric") or {"name": "test_accuracy", "goal": "maximize"}

@@ -5,10 +5,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from datamodules.files import files_under
-from datamodules.images import ImageError, is_image
+from prcn.datamodules.files import files_under
+from prcn.datamodules.images import ImageError, is_image
 
-from .cli import parser_for
+from .commands import parser_for
+from .errors import MissingFileError, SettingsError
 from .tables import write_csv
 from .trained import default_device, load, preprocess
 
@@ -25,10 +26,10 @@ def run(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     source, output = options.input.expanduser(), options.output.expanduser()
     if output.suffix.lower() != ".csv":
-        raise ValueError(f"--output must end in .csv, got {output}.")
+        raise SettingsError(f"--output must end in .csv, got {output}.")
     paths = [source] if source.is_file() else list(filter(is_image, files_under(source)))
     if not paths:
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"There are no images at {source}. Give --input a file or a folder of them."
         )
     model = load(options.ckpt_path).to(default_device())

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_modules import Classifier
-from ops import backends
-from ops.layers import ConnectomeConv2d
+from prcn.lightning_modules import Classifier
+from prcn.ops import backends
+from prcn.ops.layers import ConnectomeConv2d
 
 FORMAT_VERSION = 1
 

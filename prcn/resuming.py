@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from lightning_modules.checkpoints import KEY
-from lightning_modules.run_folder import RESULT, folder_of
-from lightning_modules.wandb_logging import dotted
+from prcn.lightning_modules.checkpoints import KEY
+
+from .errors import FolderTakenError, SettingsError
+from .run_files import RESULT, folder_of
+from .settings import dotted
 
 _ALWAYS_FREE = ("model.backbone.backend", "model.compile")
 
@@ -30,7 +32,7 @@ def refuse_changes(before: dict[str, Any], now: dict[str, Any], command: str) ->
     before, now = dotted(before), dotted(now)
     for name, value in before.items():
         if name.startswith(fixed) and name not in _ALWAYS_FREE and now.get(name) != value:
-            raise ValueError(
+            raise SettingsError(
                 f"--{name}={now.get(name)} conflicts with the checkpoint, which was trained with "
                 f"{value}. Leave the flag out, or start a new run without --ckpt_path."
             )
@@ -42,7 +44,7 @@ def folder_to_resume(path: str, checkpoint: dict[str, Any], max_epochs: int) -> 
     if folder is None or not (folder / RESULT).exists():
         return folder
     if max_epochs <= checkpoint["epoch"] + 1:
-        raise FileExistsError(
+        raise FolderTakenError(
             f"The run in {folder} is finished. Score it with `test`, or raise --trainer.max_epochs "
             "to go on in a new folder."
         )

@@ -15,14 +15,12 @@ from filelock import FileLock, Timeout
 from tabulate import tabulate
 from tqdm import tqdm
 
-from lightning_modules.run_folder import LAST, RESULT
-
 from .arguments import find_config
-from .cli import parser_for
+from .commands import parser_for
+from .errors import FolderTakenError, SettingsError
 from .grids import Grid, Point, read_grid
+from .run_files import FAILURE, LAST, LOG, RESULT
 from .tables import write_csv
-
-LOG, FAILURE = "log.txt", "error.txt"
 
 
 def slot_environments(jobs: int) -> list[dict[str, str]]:
@@ -120,7 +118,7 @@ def run(command: str, arguments: list[str]) -> None:
     jobs = options.jobs if options.jobs is not None else max(1, torch.cuda.device_count())
     named = {flag.removeprefix("--").partition("=")[0] for flag in flags if flag.startswith("--")}
     if jobs < 1 or named & {"run_dir", "ckpt_path"}:
-        raise ValueError(
+        raise SettingsError(
             "A sweep needs --jobs of at least 1, and sets --run_dir and --ckpt_path itself."
         )
 
@@ -136,7 +134,7 @@ def run(command: str, arguments: list[str]) -> None:
         with FileLock(out / ".sweep.lock", blocking=False):
             run_points(runs, jobs)
     except Timeout:
-        raise FileExistsError(
+        raise FolderTakenError(
             f"Another sweep is running in {out}. Wait, or choose another --out."
         ) from None
 
@@ -144,4 +142,4 @@ def run(command: str, arguments: list[str]) -> None:
     write_csv(out / "summary.csv", rows)
     print(tabulate(rows, headers="keys"))
     if failed := sum(row["status"] == "failed" for row in rows):
-        raise ValueError(f"{failed} of {len(rows)} points failed. Each one's {LOG} says why.")
+        raise SettingsError(f"{failed} of {len(rows)} points failed. Each one's {LOG} says why.")

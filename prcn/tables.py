@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_modules.writing import write_text
+from .writing import write_text
 
 
 def _as_text(value: Any) -> Any:

@@ -8,10 +8,12 @@ import torch
 from jsonargparse import ArgumentError, ArgumentParser
 from torch import Tensor, nn
 
-from datamodules.images import read_image
-from lightning_modules import Classifier
-from lightning_modules.checkpoints import KEY, read_checkpoint
-from ops import set_backend
+from prcn.datamodules.images import read_image
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.checkpoints import KEY, read_checkpoint
+from prcn.ops import set_backend
+
+from .errors import SettingsError
 
 
 def build(kind: type, settings: dict[str, Any]) -> Any:
@@ -21,7 +23,7 @@ def build(kind: type, settings: dict[str, Any]) -> Any:
     try:
         return parser.instantiate(parser.parse_object({"value": settings})).value
     except ArgumentError as error:
-        raise ValueError(f"{settings['class_path']} cannot be built here: {error}") from error
+        raise SettingsError(f"{settings['class_path']} cannot be built here: {error}") from error
 
 
 def load(checkpoint_path: str | Path, *, backbone: nn.Module | None = None) -> Classifier:
@@ -38,7 +40,7 @@ def load(checkpoint_path: str | Path, *, backbone: nn.Module | None = None) -> C
     settings = recipe.pop("backbone")
     if backbone is None:
         if settings is None:
-            raise ValueError(
+            raise SettingsError(
                 f"The backbone of {checkpoint_path} was built in Python, so the checkpoint cannot "
                 "rebuild it. Pass one: prcn.load(path, backbone=MyNetwork())."
             )
@@ -54,7 +56,7 @@ def load(checkpoint_path: str | Path, *, backbone: nn.Module | None = None) -> C
 
 def image_shape(model: Classifier) -> tuple[int, ...]:
     if not model.image_shape:
-        raise ValueError(
+        raise SettingsError(
             "This model was not trained on a prcn data module, so its image size is unknown. "
             "Call it from Python on images that you prepare."
         )

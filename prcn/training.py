@@ -14,17 +14,18 @@ from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from datamodules import ImageDataModule
-from lightning_modules import Classifier
-from lightning_modules.checkpoints import AtomicCheckpointIO, read_checkpoint
-from lightning_modules.run_folder import LAST, RESULT, RunFolder
-from lightning_modules.wandb_logging import WandbLogging
-from lightning_modules.writing import write_text
+from prcn.datamodules import ImageDataModule
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.checkpoints import AtomicCheckpointIO, read_checkpoint
+from prcn.lightning_modules.run_folder import LAST, RESULT, RunFolder
+from prcn.lightning_modules.wandb_logging import WandbLogging
 
 from . import resuming
 from .allocator import keep_freed_memory
 from .arguments import configs_first, value_of
+from .errors import SettingsError
 from .result import backend_in_use, describe_run
+from .writing import write_text
 
 _STEPS_PER_REDRAW = 20
 
@@ -33,7 +34,7 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        raise ValueError(f"{message}\nThe flags are listed by --help.") from ex
+        raise SettingsError(f"{message}\nThe flags are listed by --help.") from ex
 
 
 class TrainingCLI(LightningCLI):
@@ -85,14 +86,14 @@ class TrainingCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if not args:
-            raise ValueError("Give a --ckpt_path, or a config, as in `fit --config quickstart`.")
+            raise SettingsError("Give a --ckpt_path, or a config, as in `fit --config quickstart`.")
         self.config = parser.parse_args(args)
         if self.config.ckpt_path and self.checkpoint is None:
-            raise ValueError(
+            raise SettingsError(
                 "Give --ckpt_path as a flag, not in a config, so that it restores its settings."
             )
         if self.command != "fit" and self.checkpoint is None:
-            raise ValueError(f"`{self.command}` needs --ckpt_path=RUN/{LAST}.")
+            raise SettingsError(f"`{self.command}` needs --ckpt_path=RUN/{LAST}.")
 
     def instantiate_classes(self) -> None:
         """The data comes first, because it tells the backbone its channels and classes."""
@@ -128,14 +129,14 @@ class TrainingCLI(LightningCLI):
         if backbone.get("in_channels", data.channels) != data.channels or (
             backbone.get("num_classes", len(data.classes)) < len(data.classes)
         ):
-            raise ValueError(
+            raise SettingsError(
                 f"The data has {data.channels} channels and {len(data.classes)} classes, which the "
                 "backbone's in_channels and num_classes do not fit. Leave those unset."
             )
 
     def _build_trainer(self, settings: dict[str, Any]) -> Trainer:
         if (settings["max_epochs"] or 0) < 1:
-            raise ValueError(
+            raise SettingsError(
                 "--trainer.max_epochs must be at least 1: the schedule is set in fractions of it."
             )
         callbacks: list[Callback] = _as_list(settings["callbacks"])

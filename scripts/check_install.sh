@@ -15,7 +15,7 @@ train_with() {
   PRCN_CACHE="$scratch/$1-cache" env/bin/prcn fit --config quickstart --run_dir="$1" \
     --trainer.max_epochs=1 --trainer.accelerator=cpu --trainer.enable_progress_bar=false
   grep '"backend": "cpu"' "$1/result.json"
-  ls env/lib/*/site-packages/{ops/cuda/{common.cuh,conv.cu,pool.cu},prcn/configs/mnist/prc.yaml}
+  ls env/lib/*/site-packages/{prcn/ops/cuda/{common.cuh,conv.cu,pool.cu},prcn/configs/mnist/prc.yaml}
   env/bin/python -m pip uninstall -q -y prcn
 }
 

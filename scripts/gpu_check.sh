@@ -7,7 +7,7 @@ python=${PYTHON:-python3}
 
 "$python" -c '
 import sys, torch
-from ops import cuda
+from prcn.ops import cuda
 problem = cuda.why_unavailable() if torch.cuda.is_available() else "torch sees no GPU"
 sys.exit(problem and f"gpu-check cannot run: {problem}")' || exit 1
 

@@ -1,7 +1,7 @@
 # The DenseNet with PRC layers on CIFAR-10. A shift of 4 is the usual pad-and-crop.
 model:
   backbone:
-    class_path: lightning_modules.backbones.DenseNetPRC
+    class_path: prcn.lightning_modules.backbones.DenseNetPRC
     init_args:
       growth: 12
       G: 12
@@ -12,7 +12,7 @@ model:
   weight_decay: 1.0e-5
   lr_drops: [0.5, 0.75]
 data:
-  class_path: datamodules.CIFAR10
+  class_path: prcn.datamodules.CIFAR10
   init_args:
     batch_size: 64
     shift: 4

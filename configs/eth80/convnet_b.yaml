@@ -1,7 +1,7 @@
 # ConvNet B on ETH-80, with the paper's recipe.
 model:
   backbone:
-    class_path: lightning_modules.backbones.ConvNet
+    class_path: prcn.lightning_modules.backbones.ConvNet
     init_args:
       widths: [12, 24, 48, 48]
       hidden: [300, 200]
@@ -9,7 +9,7 @@ model:
   lr: 0.01
   lr_drops: [0.5, 0.75]
 data:
-  class_path: datamodules.ETH80
+  class_path: prcn.datamodules.ETH80
   init_args:
     batch_size: 64
     protocol: random

@@ -1,7 +1,7 @@
 # The ConvNet of the same size and recipe as prc_tuned_objects.
 model:
   backbone:
-    class_path: lightning_modules.backbones.ConvNet
+    class_path: prcn.lightning_modules.backbones.ConvNet
     init_args:
       widths: [16, 24, 32, 32, 32, 32]
       pools: [2, 2, 2, 1, 2]
@@ -12,7 +12,7 @@ model:
   warmup: 0.1
   label_smoothing: 0.1
 data:
-  class_path: datamodules.ETH80
+  class_path: prcn.datamodules.ETH80
   init_args:
     batch_size: 32
     protocol: objects

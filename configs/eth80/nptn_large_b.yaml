@@ -1,7 +1,7 @@
 # NPTN-large B (3) on ETH-80, with the paper's recipe.
 model:
   backbone:
-    class_path: lightning_modules.backbones.NPTN
+    class_path: prcn.lightning_modules.backbones.NPTN
     init_args:
       G: 3
       widths: [12, 24, 48, 48]
@@ -10,7 +10,7 @@ model:
   lr: 0.01
   lr_drops: [0.5, 0.75]
 data:
-  class_path: datamodules.ETH80
+  class_path: prcn.datamodules.ETH80
   init_args:
     batch_size: 64
     protocol: random

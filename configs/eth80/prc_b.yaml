@@ -1,7 +1,7 @@
 # PRC-NPTN B (8, 2) on ETH-80, with the paper's recipe.
 model:
   backbone:
-    class_path: lightning_modules.backbones.PRCNet
+    class_path: prcn.lightning_modules.backbones.PRCNet
     init_args:
       G: 8
       CMP: 2
@@ -11,7 +11,7 @@ model:
   lr: 0.01
   lr_drops: [0.5, 0.75]
 data:
-  class_path: datamodules.ETH80
+  class_path: prcn.datamodules.ETH80
   init_args:
     batch_size: 64
     protocol: random

@@ -1,7 +1,7 @@
 # PRC-NPTN C (8, 4) on ETH-80, with the paper's recipe.
 model:
   backbone:
-    class_path: lightning_modules.backbones.PRCNet
+    class_path: prcn.lightning_modules.backbones.PRCNet
     init_args:
       G: 8
       CMP: 4
@@ -10,7 +10,7 @@ model:
   lr: 0.01
   lr_drops: [0.5, 0.75]
 data:
-  class_path: datamodules.ETH80
+  class_path: prcn.datamodules.ETH80
   init_args:
     batch_size: 64
     protocol: random

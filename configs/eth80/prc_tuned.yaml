@@ -2,7 +2,7 @@
 # It learns the objects' colours. For held-out objects use prc_tuned_objects.
 model:
   backbone:
-    class_path: lightning_modules.backbones.PRCNet
+    class_path: prcn.lightning_modules.backbones.PRCNet
     init_args:
       G: 4
       CMP: 2
@@ -15,7 +15,7 @@ model:
   warmup: 0.1
   label_smoothing: 0.1
 data:
-  class_path: datamodules.ETH80
+  class_path: prcn.datamodules.ETH80
   init_args:
     batch_size: 32
     protocol: random

@@ -1,7 +1,7 @@
 # ConvNet (36) on MNIST, with the paper's recipe.
 model:
   backbone:
-    class_path: lightning_modules.backbones.MNISTConvNet
+    class_path: prcn.lightning_modules.backbones.MNISTConvNet
     init_args:
       width: 36
   optimizer: sgd
@@ -10,7 +10,7 @@ model:
   weight_decay: 1.0e-5
   lr_drops: [0.5, 0.75]
 data:
-  class_path: datamodules.MNIST
+  class_path: prcn.datamodules.MNIST
   init_args:
     batch_size: 64
     rotation: 0

@@ -1,7 +1,7 @@
 # The ConvNet of the same size and recipe as prc_tuned.
 model:
   backbone:
-    class_path: lightning_modules.backbones.ConvNet
+    class_path: prcn.lightning_modules.backbones.ConvNet
     init_args:
       widths: [12, 16, 16, 20, 20, 24, 20]
       pools: [2, 1, 2, 1, 2, 1]
@@ -12,7 +12,7 @@ model:
   warmup: 0.1
   label_smoothing: 0.1
 data:
-  class_path: datamodules.MNIST
+  class_path: prcn.datamodules.MNIST
   init_args:
     batch_size: 64
     rotation: 90

@@ -1,7 +1,7 @@
 # PRC-NPTN (12, 3) without randomisation on MNIST, with the paper's recipe.
 model:
   backbone:
-    class_path: lightning_modules.backbones.MNISTPRC
+    class_path: prcn.lightning_modules.backbones.MNISTPRC
     init_args:
       G: 3
       connectome: identity
@@ -11,7 +11,7 @@ model:
   weight_decay: 1.0e-5
   lr_drops: [0.5, 0.75]
 data:
-  class_path: datamodules.MNIST
+  class_path: prcn.datamodules.MNIST
   init_args:
     batch_size: 64
     rotation: 0

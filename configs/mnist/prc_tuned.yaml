@@ -1,7 +1,7 @@
 # A PRC-NPTN of under 20K parameters for MNIST with rotations, chosen on validation data.
 model:
   backbone:
-    class_path: lightning_modules.backbones.PRCNet
+    class_path: prcn.lightning_modules.backbones.PRCNet
     init_args:
       G: 4
       CMP: 2
@@ -14,7 +14,7 @@ model:
   warmup: 0.1
   label_smoothing: 0.1
 data:
-  class_path: datamodules.MNIST
+  class_path: prcn.datamodules.MNIST
   init_args:
     batch_size: 64
     rotation: 90

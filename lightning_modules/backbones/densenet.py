@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Literal
 
 import torch
+from prcn.ops import PRCConv2d
+from prcn.ops.norm_pool import NormActPool
+from prcn.ops.shapes import require_positive
+from prcn.ops.thin_conv import ThinConv2d
 from torch import Tensor, nn
-
-from ops import PRCConv2d
-from ops.norm_pool import NormActPool
-from ops.shapes import require_positive
-from ops.thin_conv import ThinConv2d
 
 from .base import Backbone
 from .stack import GlobalAveragePool

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Literal
 
+from prcn.ops import NPTNConv2d, PRCConv2d
+from prcn.ops.norm_pool import NormActPool
+from prcn.ops.shapes import require_divisible, require_positive
+from prcn.ops.thin_conv import PoolingNetwork
 from torch import nn
-
-from ops import NPTNConv2d, PRCConv2d
-from ops.norm_pool import NormActPool
-from ops.shapes import require_divisible, require_positive
-from ops.thin_conv import PoolingNetwork
 
 from .base import Backbone
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Literal
 
+from prcn.ops import NPTNConv2d, PRCConv2d
+from prcn.ops.norm_pool import NormActPool
+from prcn.ops.thin_conv import ThinConv2d
 from torch import Tensor, nn
 
-from ops import NPTNConv2d, PRCConv2d
-from ops.norm_pool import NormActPool
-from ops.thin_conv import ThinConv2d
+from prcn.errors import SettingsError
 
 from .base import Backbone
 
@@ -28,12 +29,12 @@ class Stack(Backbone):
     def build(self, layer: Callable[[int, int], nn.Module]) -> None:
         widths, hidden, backend = (self.arguments[name] for name in ("widths", "hidden", "backend"))
         if not widths or min(*widths, *hidden, 1) < 1:
-            raise ValueError(f"widths and hidden must be positive, got {widths} and {hidden}.")
+            raise SettingsError(f"widths and hidden must be positive, got {widths} and {hidden}.")
         channels, classes = self.arguments["in_channels"] or 3, self.arguments["num_classes"] or 8
         if (pools := self.arguments["pools"]) is None:
             pools = [2] * (len(widths) - 1)
         if len(pools) != len(widths) - 1 or min(pools, default=1) < 1:
-            raise ValueError(
+            raise SettingsError(
                 f"{len(widths)} widths need {len(widths) - 1} pools of 1 or more, got {pools}."
             )
         self.smallest_image = math.prod(pools)
@@ -48,7 +49,7 @@ class Stack(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         if min(images.shape[2], images.shape[3]) < self.smallest_image:
-            raise ValueError(
+            raise SettingsError(
                 f"This network pools images down by {self.smallest_image}, so they must be at "
                 "least that many pixels square. Raise --data.size, or give it fewer widths."
             )

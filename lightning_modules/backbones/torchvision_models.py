@@ -1,8 +1,9 @@
 """A torchvision classifier as a backbone, with or without PRC layers."""
 
+from prcn.ops import convert
 from torch import Tensor
 
-from ops import convert
+from prcn.errors import SettingsError
 
 from .base import Backbone
 
@@ -34,7 +35,9 @@ class Torchvision(Backbone):
         from torchvision import models
 
         if name not in (known := models.list_models(models)):
-            raise ValueError(f"torchvision has no classifier {name!r}. It has: {', '.join(known)}.")
+            raise SettingsError(
+                f"torchvision has no classifier {name!r}. It has: {', '.join(known)}."
+            )
         # These two would return several outputs in training.
         extra = (
             {"aux_logits": False, "init_weights": True}

@@ -6,6 +6,7 @@ import struct
 from torch import Tensor
 
 from ..connectome import NOT_A_PERMUTATION
+from ..errors import LayerError
 from . import build
 
 
@@ -26,7 +27,7 @@ def call(library: str, function: str, *arguments: Tensor | bytes | float | None)
         raise loaded
     status = getattr(loaded, function)(*map(_to_c, arguments))
     if status == 1:
-        raise ValueError(NOT_A_PERMUTATION)
+        raise LayerError(NOT_A_PERMUTATION)
     if status == 2:
         raise MemoryError("The CPU kernel could not allocate its scratch memory.")
 

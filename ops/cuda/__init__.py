@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..connectome import require_permutation
+from ..errors import LayerError
 from ..shapes import ConvShape
 from . import runtime
 
@@ -133,7 +134,7 @@ def _launch_pool(
     source = tensors[0]
     batch, pixels, run = len(source), source[0, 0].numel(), 16 // source.element_size()
     if pixels > _LARGEST_PLANE:
-        raise ValueError("The cuda back end takes at most 2^27 pixels an image. Tile the images.")
+        raise LayerError("The cuda back end takes at most 2^27 pixels an image. Tile the images.")
     # Only the source can be a view that starts off a 16-byte boundary: the rest are new.
     wide = pixels % run == 0 and source.data_ptr() % 16 == 0
     threads = batch * planes * _ceil_div(pixels, run)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import LayerError
+
 SOURCES = Path(__file__).parent
 ELEMENTS = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 LARGEST_INT = 2**31 - 1
@@ -75,7 +77,7 @@ def pack(arguments: Sequence[Tensor | int | None]) -> tuple[Any, ...]:
 
     sizes = [value for value in arguments if isinstance(value, int)]
     if max(sizes, default=0) > LARGEST_INT:
-        raise ValueError(
+        raise LayerError(
             f"The cuda back end takes sizes below 2^31, got {max(sizes)}. Split the input."
         )
     return tuple(
@@ -99,7 +101,7 @@ def launch(
     first = arguments[0]
     assert isinstance(first, Tensor)
     if grid[0] > LARGEST_INT:
-        raise ValueError("The input needs more blocks than a CUDA grid has. Split the batch.")
+        raise LayerError("The input needs more blocks than a CUDA grid has. Split the batch.")
     # CuPy follows the CUDA runtime's current device, which torch's guard sets.
     with (
         torch.cuda.device(first.device),

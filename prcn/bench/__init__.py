@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from lightning_modules.writing import write_text
-from ops import backends
+from prcn.ops import backends
 
 from ..allocator import keep_freed_memory
-from ..cli import parser_for
+from ..commands import parser_for
+from ..errors import SettingsError
 from ..result import commit, hardware
+from ..writing import write_text
 from . import epoch, measure, operation, present, steps
 from .contenders import SHAPES, Shape
 
@@ -27,7 +28,7 @@ def parse_shape(text: str) -> Shape:
     if text in SHAPES:
         return SHAPES[text]
     if len(sizes) != 7 or not all(size.strip().isdigit() for size in sizes):
-        raise ValueError(
+        raise SettingsError(
             f"--shape takes batch,C,F,CMP,out,size,kernel or one of {', '.join(SHAPES)}; "
             f"got {text!r}."
         )
@@ -82,9 +83,11 @@ def run(command: str, arguments: list[str]) -> None:
     shapes = {text: parse_shape(text) for text in options.shape} if options.shape else SHAPES
     suites = SUITES if "all" in options.suite else options.suite
     if options.rounds < 2 or (options.shape and "operation" not in suites):
-        raise ValueError("--rounds must be at least 2, and --shape goes with the operation suite.")
+        raise SettingsError(
+            "--rounds must be at least 2, and --shape goes with the operation suite."
+        )
     if options.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("Torch sees no GPU here. Use --device=cpu.")
+        raise SettingsError("Torch sees no GPU here. Use --device=cpu.")
     device = torch.device(options.device)
     backends.choose(device.type, device.type, torch.float32, 1)
 

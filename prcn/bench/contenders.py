@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops import connectome_conv2d, connectome_pool
-from ops.shapes import output_count, require_positive
+from prcn.ops import connectome_conv2d, connectome_pool
+from prcn.ops.shapes import output_count, require_positive
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from datamodules.batches import Batches
-from datamodules.image_sets import ImageSet, MemorySet
-from datamodules.mnist import Digits
+from prcn.datamodules.batches import Batches
+from prcn.datamodules.image_sets import ImageSet, MemorySet
+from prcn.datamodules.mnist import Digits
 
 from .measure import seconds_per_call, spread
 from .steps import BATCH, training_step

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ops.cpu.binding import call, integers
+from prcn.ops.cpu.binding import call, integers
 
 Work = Callable[[], object]
 # Quicker work is repeated to fill these seconds, so that a sample shows the steady state

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ops import connectome_pool
+from prcn.ops import connectome_pool
 
 from . import contenders
 from .contenders import SHAPES, Operation, Shape

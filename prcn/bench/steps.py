@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_modules.backbones import MNISTPRC, Backbone, ConvNet, MNISTConvNet, PRCNet
-from ops import PRCConv2d, set_backend
+from prcn.lightning_modules.backbones import MNISTPRC, Backbone, ConvNet, MNISTConvNet, PRCNet
+from prcn.ops import PRCConv2d, set_backend
 
 from . import contenders
 from .measure import Work, race

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
-from datamodules import ImageDataModule
-from datamodules.batches import generator_for
-from lightning_modules.run_folder import folder_of
+from prcn.datamodules import ImageDataModule
+from prcn.datamodules.batches import generator_for
 
-from ..cli import parser_for
-from ..grids import folder_name
+from ..commands import parser_for
+from ..errors import SettingsError
+from ..run_files import folder_name, folder_of
 from ..tables import write_csv
 from ..trained import build, default_device, load
 from . import draw, measure
@@ -19,7 +19,9 @@ _FEATURE_SAMPLES = 128  # images for the per-layer measures, which expand every 
 
 def _names(checkpoints: list[str], given: list[str] | None) -> list[str]:
     if given is not None and len(given) != len(checkpoints):
-        raise ValueError(f"--names needs one name for each of the {len(checkpoints)} checkpoints.")
+        raise SettingsError(
+            f"--names needs one name for each of the {len(checkpoints)} checkpoints."
+        )
     names = given or [(folder_of(path) or Path(path).with_suffix("")).name for path in checkpoints]
     return [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names, 1)]
 
@@ -28,7 +30,7 @@ def _subject(checkpoint: str, name: str, root: str | None, samples: int) -> meas
     model = load(checkpoint).to(default_device())
     settings = (model.run_config or {}).get("data")
     if settings is None:
-        raise ValueError(
+        raise SettingsError(
             f"{checkpoint} was not trained on a prcn data module, so it has no test set."
         )
     if root is not None:
@@ -61,7 +63,7 @@ def run(command: str, arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     if options.samples < 2 or options.units < 1:
-        raise ValueError("--samples must be at least 2, and --units at least 1.")
+        raise SettingsError("--samples must be at least 2, and --units at least 1.")
     named = zip(options.checkpoints, _names(options.checkpoints, options.names), strict=True)
     subjects = [_subject(path, name, options.root, options.samples) for path, name in named]
 

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ops.layers import ConnectomeConv2d
+from prcn.ops.layers import ConnectomeConv2d
 
 from ..plotting import COLOURS, figure
 from .measure import TRANSFORMATIONS, Rows, Subject

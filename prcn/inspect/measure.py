@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from datamodules.transforms import inverse_maps, warp
-from lightning_modules import Classifier
-from ops import reference
-from ops.layers import ConnectomeConv2d
-from ops.shapes import conv_shape, four_sides
+from prcn.datamodules.transforms import inverse_maps, warp
+from prcn.lightning_modules import Classifier
+from prcn.ops import reference
+from prcn.ops.layers import ConnectomeConv2d
+from prcn.ops.shapes import conv_shape, four_sides
 
 Rows = list[dict[str, Any]]
 TRANSFORMATIONS = ("rotation", "shift", "scale")

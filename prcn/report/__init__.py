@@ -7,9 +7,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from lightning_modules.writing import write_text
-
-from ..cli import parser_for
+from ..commands import parser_for
+from ..writing import write_text
 from . import plots, tables
 from .groups import pool
 from .runs import Run, read_runs

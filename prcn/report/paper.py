@@ -36,12 +36,17 @@ def identify(settings: dict[str, Any]) -> tuple[int, str, float | None]:
     """A backbone's place in the paper's order, its name, and the paper's accuracy on this task."""
     prefix = "model.backbone."
     arguments = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
-    kind = arguments.pop("class_path").removeprefix("lightning_modules.backbones.")
+    kind = arguments.pop("class_path").removeprefix("prcn.lightning_modules.backbones.")
     arguments = {name: value for name, value in arguments.items() if name not in _FROM_THE_DATA}
     task = [
         settings.get(f"data.{name}") for name in ("class_path", "protocol", "rotation", "shift")
     ]
+    is_the_papers_task = task == ["prcn.datamodules.ETH80", "random", 0, 0]
     for place, (name, known_kind, known_arguments, accuracy) in enumerate(NETWORKS):
         if (kind, arguments) == (known_kind, known_arguments):
-            return place, name, accuracy if task == ["datamodules.ETH80", "random", 0, 0] else None
+            return (
+                place,
+                name,
+                accuracy if is_the_papers_task else None,
+            )
     return len(NETWORKS), f"{kind}({', '.join(f'{k}={v}' for k, v in arguments.items())})", None

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from lightning_modules.run_folder import RESULT
-from lightning_modules.wandb_logging import dotted
-
-from ..sweep import FAILURE, LOG
+from ..errors import MissingFileError, SettingsError
+from ..released import changed_trainer_settings, under_prcn
+from ..run_files import FAILURE, LOG, RESULT
+from ..settings import dotted
 
 Run = dict[str, Any]
 
@@ -26,34 +26,27 @@ _INCIDENTAL = {
         )
     ),
 }
-_TRAINER_DEFAULTS = {
-    "fast_dev_run": False,
-    "max_steps": -1,
-    "overfit_batches": 0,
-    "check_val_every_n_epoch": 1,
-    "num_sanity_val_steps": 0,
-    "accumulate_grad_batches": 1,
-    "inference_mode": True,
-    "use_distributed_sampler": True,
-    "detect_anomaly": False,
-    "barebones": False,
-    "sync_batchnorm": False,
-    "reload_dataloaders_every_n_epochs": 0,
-    "enable_autolog_hparams": True,
-}
 
 
 # Left out at these values, so that a run pools with one whose config does not name them.
 SWITCHED_OFF = {"data.jitter": 0, "data.hue": 0, "data.repaint": 0, "data.border": "black"}
 
 
+def _with_present_names(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: under_prcn(value) if name.endswith("class_path") else value
+        for name, value in settings.items()
+    }
+
+
 def _settings(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    trainer = result.pop("trainer_settings", None)
+    if trainer is None:
+        trainer = changed_trainer_settings(config.get("trainer", {}))
     settings = {
         name: value
-        for name, value in dotted(config).items()
-        if name not in _INCIDENTAL
-        and value != SWITCHED_OFF.get(name)
-        and value not in (None, _TRAINER_DEFAULTS.get(name.removeprefix("trainer.")))
+        for name, value in _with_present_names(dotted(config | {"trainer": trainer})).items()
+        if name not in _INCIDENTAL and value not in (None, SWITCHED_OFF.get(name))
     }
     # A published data set is the same wherever it lies, but copies such as a lossy one are not.
     if fingerprint := result.pop("data_fingerprint", None):
@@ -88,9 +81,12 @@ def _read_folder(folder: Path) -> Run:
 def _read_rows(path: Path) -> list[Run]:
     try:
         rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-        return [row for row in rows if row["status"]]
+        for row in rows:
+            if row["status"] == "finished":
+                row["settings"] = _with_present_names(row["settings"])
+        return rows
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is not a runs.jsonl that `report` wrote ({error}).") from error
+        raise SettingsError(f"{path} is not a runs.jsonl that `report` wrote ({error}).") from error
 
 
 def read_runs(sources: list[Path]) -> list[Run]:
@@ -99,7 +95,7 @@ def read_runs(sources: list[Path]) -> list[Run]:
         if source.is_file():
             runs += _read_rows(source)
         elif not source.is_dir():
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{source} does not exist. Give run folders, or folders that hold them."
             )
         for parent, folders, files in os.walk(source):
@@ -112,5 +108,5 @@ def read_runs(sources: list[Path]) -> list[Run]:
                     seen.add(Path(parent).resolve())
                     runs.append(_read_folder(Path(parent)))
     if not runs:
-        raise FileNotFoundError(f"There are no runs in {', '.join(map(str, sources))}.")
+        raise MissingFileError(f"There are no runs in {', '.join(map(str, sources))}.")
     return runs

@@ -5,6 +5,7 @@ import statistics
 
 from tabulate import tabulate
 
+from ..errors import SettingsError
 from . import paper
 from .groups import Group, difference
 
@@ -58,7 +59,7 @@ def by_task(groups: list[Group], baseline_name: str | None) -> dict[str, Table]:
     """A table for each task, without its empty columns."""
     if baseline_name is not None and _baseline(groups, baseline_name) is None:
         models = "; ".join(dict.fromkeys(group.model for group in groups))
-        raise ValueError(f"--baseline={baseline_name} matches no model. They are: {models}.")
+        raise SettingsError(f"--baseline={baseline_name} matches no model. They are: {models}.")
     tables = {}
     for task in dict.fromkeys(group.task for group in groups):
         members = [group for group in groups if group.task == task]

@@ -1,9 +1,9 @@
 import pytest
 import torch
+from prcn.lightning_modules import Classifier
+from prcn.ops import PRCConv2d
 from torch import nn
 
-from lightning_modules import Classifier
-from ops import PRCConv2d
 from prcn.inspect import measure
 from tests.running import last, prcn, read_csv, result_of, small_fit
 

@@ -4,9 +4,9 @@ import json
 import pytest
 import yaml
 from PIL import Image
+from prcn.datamodules.cifar10 import CLASSES
 from scipy import stats
 
-from datamodules.cifar10 import CLASSES
 from prcn.report.groups import difference
 from tests.running import prcn, refused, small_fit
 

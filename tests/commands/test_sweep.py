@@ -5,10 +5,10 @@ import pytest
 import torch
 import yaml
 
-from lightning_modules.wandb_logging import dotted
 from prcn import sweep
 from prcn.arguments import BUNDLED
 from prcn.grids import read_grid
+from prcn.settings import dotted
 from prcn.training import TrainingCLI
 from tests import callbacks
 from tests.running import prcn, read_csv, refused, result_of

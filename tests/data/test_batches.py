@@ -4,10 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-
-from datamodules.batches import Batches, generator_for
-from datamodules.image_sets import MemorySet
-from datamodules.transforms import RandomTransform, inverse_maps, warp
+from prcn.datamodules.batches import Batches, generator_for
+from prcn.datamodules.image_sets import MemorySet
+from prcn.datamodules.transforms import RandomTransform, inverse_maps, warp
 
 
 def batches(count=20, batch_size=8, training=True, seed=0, epoch=0, rank=0, processes=1):

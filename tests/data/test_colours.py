@@ -1,9 +1,8 @@
 import pytest
 import torch
-
-from datamodules import CIFAR10
-from datamodules.batches import generator_for
-from datamodules.colours import RandomColours, recolour, repaint
+from prcn.datamodules import CIFAR10
+from prcn.datamodules.batches import generator_for
+from prcn.datamodules.colours import RandomColours, recolour, repaint
 
 
 def changed(images, brightness=1.0, contrast=1.0, saturation=1.0, hue=0.0):

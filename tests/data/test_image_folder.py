@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from prcn.datamodules import ImageFolder
+from prcn.datamodules.images import read_image
 
-from datamodules import ImageFolder
-from datamodules.images import read_image
 from prcn.bench.measure import peak_bytes
 from tests.fixtures import PICTURE_COLOURS, picture_files, png, write_files
 

@@ -18,10 +18,9 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from ops import cuda
-from ops.cpu.build import cache_folder
-from ops.cuda import runtime
+from prcn.ops import cuda
+from prcn.ops.cpu.build import cache_folder
+from prcn.ops.cuda import runtime
 
 SHIM = Path(__file__).with_name("shim.h")
 FAULTS = [None, "memory fault", "undefined behaviour", "wrong arguments", "divergent barrier"]

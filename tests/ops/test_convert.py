@@ -5,10 +5,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from prcn.ops import PRCConv2d, convert
 from torch import nn
 from torchvision import models
-
-from ops import PRCConv2d, convert
 
 
 class UNet(nn.Module):

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from prcn.ops import cuda
+from prcn.ops.cuda import runtime
+from prcn.ops.shapes import conv_shape
 
-from ops import cuda
-from ops.cuda import runtime
-from ops.shapes import conv_shape
 from tests.emulator import KernelFault, emulated_cuda
 from tests.ops.cases import CASES, check_conv, check_pool
 from tests.ops.conftest import Target

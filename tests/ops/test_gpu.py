@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-
-from ops import PRCConv2d, connectome_pool
+from prcn.ops import PRCConv2d, connectome_pool
 
 pytestmark = pytest.mark.gpu
 

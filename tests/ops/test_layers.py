@@ -4,8 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-
-from ops import NPTNConv2d, PRCConv2d, connectome_conv2d, connectome_pool
+from prcn.ops import NPTNConv2d, PRCConv2d, connectome_conv2d, connectome_pool
 
 
 def outputs_and_gradients(layer, x):

@@ -7,9 +7,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-
-from ops.norm_pool import NormActPool
-from ops.thin_conv import PoolingNetwork, ThinConv2d
+from prcn.ops.norm_pool import NormActPool
+from prcn.ops.thin_conv import PoolingNetwork, ThinConv2d
 
 channels, side = st.integers(4, 45), st.integers(3, 14)
 

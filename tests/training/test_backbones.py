@@ -1,7 +1,6 @@
 import pytest
 import torch
-
-from lightning_modules.backbones import NPTN, ConvNet, PRCNet
+from prcn.lightning_modules.backbones import NPTN, ConvNet, PRCNet
 
 
 @pytest.mark.parametrize("kind", [ConvNet, NPTN, PRCNet])

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 from filelock import FileLock
+from prcn.lightning_modules import Classifier
 
-from lightning_modules import Classifier
 from prcn.cli import COMMANDS
 from tests.fixtures import ROOT
 from tests.running import (
@@ -106,7 +106,7 @@ def test_the_compile_switch_trains_the_same_model(tmp_path, data_root, monkeypat
         return graph.forward
 
     # A compiled run uses torch's small layers. So must its twin, or a near tie could flip a max.
-    monkeypatch.setattr("ops.surroundings.why_not_built", lambda library: "turned off")
+    monkeypatch.setattr("prcn.ops.surroundings.why_not_built", lambda library: "turned off")
     real = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **_: real(f, backend=counting_backend, fullgraph=True)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from lightning import Callback, Trainer
+from prcn.datamodules import MNIST
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.backbones import MNISTPRC
 
-from datamodules import MNIST
-from lightning_modules import Classifier
-from lightning_modules.backbones import MNISTPRC
 from tests.fixtures import write_mnist
 
 

@@ -1,0 +1,32 @@
+"""The names of the files in a run's folder."""
+
+import re
+from pathlib import Path
+
+CONFIG = "config.yaml"
+METRICS = "metrics.csv"
+RESULT = "result.json"  # written last: a folder that has it is finished
+CLASSES = "classes.csv"
+CONFUSION = "confusion.png"
+CHECKPOINTS = "checkpoints"
+LAST = f"{CHECKPOINTS}/last.ckpt"
+BEST = f"{CHECKPOINTS}/best.ckpt"
+# A sweep adds these.
+LOG = "log.txt"
+FAILURE = "error.txt"
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and (folder / CHECKPOINTS).is_dir()
+
+
+def folder_of(checkpoint: str | Path) -> Path | None:
+    """The run that a checkpoint lies in, if any."""
+    folder = Path(checkpoint).expanduser().resolve().parent
+    in_a_run = folder.name == CHECKPOINTS and is_run_folder(folder.parent)
+    return folder.parent if in_a_run else None
+
+
+def folder_name(text: str) -> str:
+    """Any text as a short name that every file system takes."""
+    return re.sub(r"[^\w.=]+", "-", text)[:80].strip("-.") or "run"

@@ -1,0 +1,82 @@
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  backbone:
+    class_path: lightning_modules.backbones.MNISTPRC
+    init_args:
+      G: 3
+      CMP: null
+      width: 2
+      pooling_net: true
+      connectome: random
+      backend: auto
+  optimizer: sgd
+  lr: 0.1
+  momentum: 0.9
+  weight_decay: 1.0e-05
+  schedule: steps
+  lr_drops:
+  - 0.5
+  - 0.75
+  warmup: 0.0
+  label_smoothing: 0.0
+  compile: false
+data:
+  class_path: datamodules.MNIST
+  init_args:
+    root: /tmp/prcn-release/digits
+    url: https://ossci-datasets.s3.amazonaws.com/mnist
+    batch_size: 16
+    rotation: 30.0
+    shift: 2
+    scale: 0.0
+    flip: false
+    transform_test: true
+    val_fraction: 0.2
+    seed: 0
+    jitter: 0.0
+    hue: 0.0
+    repaint: 0.0
+    border: black
+wandb: false
