@@ -1,34 +1,43 @@
 """The base of the bundled backbones."""
 
-import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prcn.recording import RecordsArguments
 
-class Backbone(nn.Module):
+_needs_initial_weights = ContextVar("needs_initial_weights", default=True)
+
+
+def needs_initial_weights() -> bool:
+    """False while a backbone is built for a checkpoint, which needs no pretrained weights."""
+    return _needs_initial_weights.get()
+
+
+@contextmanager
+def weights_will_be_loaded() -> Iterator[None]:
+    token = _needs_initial_weights.set(False)
+    try:
+        yield
+    finally:
+        _needs_initial_weights.reset(token)
+
+
+class Backbone(RecordsArguments, nn.Module):
     """Runs `layers`, and remembers its arguments so that a checkpoint can rebuild it.
 
-    A subclass starts its constructor with `super().__init__(locals())`.
+    Args:
+        arguments: Not used. Subclasses written for release 0.1.0 pass their `locals()`.
     """
 
     layers: nn.Module
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any] | None = None) -> None:
         super().__init__()
-        values = {
-            name: arguments[name]
-            for name in inspect.signature(type(self)).parameters
-            if name in arguments
-        }
-        self.arguments: dict[str, Any] = {
-            name: list(v) if isinstance(v, tuple) else v for name, v in values.items()
-        }
-
-    def settings(self) -> dict[str, Any]:
-        class_path = f"{type(self).__module__}.{type(self).__qualname__}"
-        return {"class_path": class_path, "init_args": self.arguments}
 
     def forward(self, images: Tensor) -> Tensor:
         if images.is_cpu:  # every CPU layer here is at its fastest in this layout

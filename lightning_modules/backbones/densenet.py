@@ -1,6 +1,7 @@
 """The CIFAR-10 DenseNet: three blocks of bottlenecks, without compression."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Literal
 
 import torch
@@ -13,39 +14,57 @@ from torch import Tensor, nn
 from .base import Backbone
 from .stack import GlobalAveragePool
 
+_BLOCKS = 3
+
 
 class Bottleneck(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x, super().forward(x)], dim=1)
 
 
+@dataclass
+class DensePlan:
+    """The arguments that both DenseNets share."""
+
+    growth: int
+    bottlenecks: int
+    in_channels: int | None
+    num_classes: int | None
+    backend: str
+
+
 class Dense(Backbone):
-    def build(self, spatial: Callable[[int, int], nn.Module]) -> None:
-        growth, depth, backend = (self.arguments[n] for n in ("growth", "bottlenecks", "backend"))
-        require_positive(growth=growth, bottlenecks=depth)
+    def build(
+        self, spatial: Callable[[int, int], nn.Module], plan: DensePlan | None = None
+    ) -> None:
+        """`spatial(inputs, outputs)` makes each bottleneck's 3×3 layer.
+
+        Without a plan, the constructor's arguments of the same names serve.
+        """
+        if plan is None:
+            plan = DensePlan(*(self.arguments[field.name] for field in fields(DensePlan)))
+        growth, backend = plan.growth, plan.backend
+        require_positive(growth=growth, bottlenecks=plan.bottlenecks)
 
         def pointwise(inputs: int, outputs: int) -> list[nn.Module]:
             return [
                 NormActPool(inputs, backend=backend),
-                ThinConv2d(inputs, outputs, 1, False, backend),
+                ThinConv2d(inputs, outputs, 1, bias=False, backend=backend),
             ]
 
         width = 2 * growth
-        layers: list[nn.Module] = [
-            ThinConv2d(self.arguments["in_channels"] or 3, width, 3, False, backend)
-        ]
-        for block in range(3):
-            if block:
+        first = ThinConv2d(plan.in_channels or 3, width, 3, bias=False, backend=backend)
+        layers: list[nn.Module] = [first]
+        for block in range(_BLOCKS):
+            if block > 0:
                 layers += [*pointwise(width, width), nn.AvgPool2d(2)]
-            for _ in range(depth):
-                squeeze, between = (
-                    pointwise(width, 4 * growth),
-                    NormActPool(4 * growth, backend=backend),
-                )
+            for _ in range(plan.bottlenecks):
+                squeeze = pointwise(width, 4 * growth)
+                between = NormActPool(4 * growth, backend=backend)
                 layers.append(Bottleneck(*squeeze, between, spatial(4 * growth, growth)))
                 width += growth
-        head = GlobalAveragePool(), nn.Linear(width, self.arguments["num_classes"] or 10)
-        self.layers = nn.Sequential(*layers, NormActPool(width, backend=backend), *head)
+        layers += [NormActPool(width, backend=backend), GlobalAveragePool()]
+        self.layers = nn.Sequential(*layers, nn.Linear(width, plan.num_classes or 10))
 
 
 class DenseNet(Dense):
@@ -67,8 +86,12 @@ class DenseNet(Dense):
         num_classes: int | None = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(locals())
-        self.build(lambda inputs, outputs: nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+        super().__init__()
+
+        def layer(inputs: int, outputs: int) -> nn.Module:
+            return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+
+        self.build(layer, DensePlan(growth, bottlenecks, in_channels, num_classes, backend))
 
 
 class DenseNetPRC(Dense):
@@ -96,7 +119,7 @@ class DenseNetPRC(Dense):
         num_classes: int | None = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__(locals())
+        super().__init__()
 
         def layer(inputs: int, outputs: int) -> nn.Module:
             return PRCConv2d(
@@ -111,4 +134,4 @@ class DenseNetPRC(Dense):
                 backend=backend,
             )
 
-        self.build(layer)
+        self.build(layer, DensePlan(growth, bottlenecks, in_channels, num_classes, backend))

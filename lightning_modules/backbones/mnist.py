@@ -42,7 +42,7 @@ class MNISTConvNet(Backbone):
     """
 
     def __init__(self, width: int = 36, pooling_net: bool = False, backend: str = "auto") -> None:
-        super().__init__(locals())
+        super().__init__()
 
         def layer(inputs: int, outputs: int) -> nn.Module:
             conv = nn.Conv2d(inputs, outputs, 5, padding=2)
@@ -63,7 +63,7 @@ class MNISTNPTN(Backbone):
     """
 
     def __init__(self, G: int = 3, width: int | None = None, backend: str = "auto") -> None:
-        super().__init__(locals())
+        super().__init__()
 
         def layer(inputs: int, outputs: int) -> nn.Module:
             return NPTNConv2d(inputs, outputs, 5, padding=2, G=G, backend=backend)
@@ -75,7 +75,7 @@ class MNISTPRC(Backbone):
     """The PRC-NPTN.
 
     Args:
-        G: Filters per pair of input and output channel.
+        G: Filters per pair of input and output channel, unlike in PRCNet and the layer itself.
         CMP: Maps per max-pooling unit. It must divide G. Default: G.
         width: Channels of the first layer. Default: 36 // G.
         pooling_net: End each layer with the pooling network.
@@ -92,14 +92,17 @@ class MNISTPRC(Backbone):
         connectome: Literal["random", "identity"] = "random",
         backend: str = "auto",
     ) -> None:
-        super().__init__(locals())
-        width, pool_size = _width(width, G), G if CMP is None else CMP
+        super().__init__()
+        width = _width(width, G)
+        pool_size = G if CMP is None else CMP
         require_positive(width=width)
         require_divisible(width, G, pool_size, width)
 
         def layer(inputs: int, outputs: int) -> nn.Module:
             return PRCConv2d(
-                *(inputs, outputs, 5),
+                inputs,
+                outputs,
+                5,
                 padding=2,
                 G=outputs * G,
                 CMP=pool_size,

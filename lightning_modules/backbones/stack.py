@@ -5,11 +5,13 @@ The first layer is always a plain convolution. They take images of any size and 
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Literal
 
 from prcn.ops import NPTNConv2d, PRCConv2d
 from prcn.ops.norm_pool import NormActPool
+from prcn.ops.shapes import require_positive
 from prcn.ops.thin_conv import ThinConv2d
 from torch import Tensor, nn
 
@@ -25,27 +27,68 @@ class GlobalAveragePool(nn.Module):
         return x.mean((2, 3))
 
 
-class Stack(Backbone):
-    def build(self, layer: Callable[[int, int], nn.Module]) -> None:
-        widths, hidden, backend = (self.arguments[name] for name in ("widths", "hidden", "backend"))
-        if not widths or min(*widths, *hidden, 1) < 1:
-            raise SettingsError(f"widths and hidden must be positive, got {widths} and {hidden}.")
-        channels, classes = self.arguments["in_channels"] or 3, self.arguments["num_classes"] or 8
-        if (pools := self.arguments["pools"]) is None:
-            pools = [2] * (len(widths) - 1)
-        if len(pools) != len(widths) - 1 or min(pools, default=1) < 1:
+class MaxOfNeighbours(nn.Module):
+    """Maxout: the maximum of each run of `size` channels."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        # With the channels last this is a plain max pool along them, which torch does fastest.
+        pixels = x.permute(0, 2, 3, 1)
+        pooled = nn.functional.max_pool1d(pixels.flatten(1, 2), self.size)
+        return pooled.unflatten(1, pixels.shape[1:3]).permute(0, 3, 1, 2)
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}"
+
+
+@dataclass
+class StackPlan:
+    """The arguments that all stacks share."""
+
+    widths: Sequence[int]
+    hidden: Sequence[int]
+    pools: Sequence[int] | None
+    in_channels: int | None
+    num_classes: int | None
+    backend: str
+
+    def checked_pools(self) -> Sequence[int]:
+        if min(self.widths, default=0) < 1:
+            raise SettingsError(f"widths must be one or more positive numbers, got {self.widths}.")
+        if min(self.hidden, default=1) < 1:
+            raise SettingsError(f"hidden must be positive numbers, got {self.hidden}.")
+        gaps = len(self.widths) - 1
+        pools = [2] * gaps if self.pools is None else self.pools
+        if len(pools) != gaps or min(pools, default=1) < 1:
             raise SettingsError(
-                f"{len(widths)} widths need {len(widths) - 1} pools of 1 or more, got {pools}."
+                f"{len(self.widths)} widths need {gaps} pools of 1 or more, got {pools}."
             )
+        return pools
+
+
+class Stack(Backbone):
+    def build(self, layer: Callable[[int, int], nn.Module], plan: StackPlan | None = None) -> None:
+        """`layer(inputs, outputs)` makes each layer but the first.
+
+        Without a plan, the constructor's arguments of the same names serve.
+        """
+        if plan is None:
+            plan = StackPlan(*(self.arguments[field.name] for field in fields(StackPlan)))
+        widths, backend = plan.widths, plan.backend
+        pools = plan.checked_pools()
         self.smallest_image = math.prod(pools)
-        layers: list[nn.Module] = [ThinConv2d(channels, widths[0], 3, backend=backend)]
+
+        layers: list[nn.Module] = [ThinConv2d(plan.in_channels or 3, widths[0], 3, backend=backend)]
         for (inputs, outputs), pool in zip(pairwise(widths), pools, strict=True):
             layers += [NormActPool(inputs, pool, backend=backend), layer(inputs, outputs)]
         layers += [NormActPool(widths[-1], backend=backend), GlobalAveragePool()]
-        features = [widths[-1], *hidden]
+        features = [widths[-1], *plan.hidden]
         for inputs, outputs in pairwise(features):
             layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-        self.layers = nn.Sequential(*layers, nn.Linear(features[-1], classes))
+        self.layers = nn.Sequential(*layers, nn.Linear(features[-1], plan.num_classes or 8))
 
     def forward(self, images: Tensor) -> Tensor:
         if min(images.shape[2], images.shape[3]) < self.smallest_image:
@@ -67,6 +110,8 @@ class ConvNet(Stack):
         num_classes: Default: the data's, else 8.
         backend: `reference` turns off the CPU kernels of the small layers.
         pools: The max pool after each layer but the last; 1 is none. Default: all 2.
+        CMP: The maxout control: each convolution but the first makes this many maps per output,
+            and keeps their maximum. Default: plain convolutions.
     """
 
     def __init__(
@@ -78,17 +123,25 @@ class ConvNet(Stack):
         num_classes: int | None = None,
         backend: str = "auto",
         pools: Sequence[int] | None = None,
+        CMP: int | None = None,
     ) -> None:
-        super().__init__(locals())
+        super().__init__()
+
+        def convolution(inputs: int, outputs: int) -> nn.Module:
+            if CMP is None:
+                return nn.Conv2d(inputs, outputs, 3, padding=1)
+            require_positive(CMP=CMP)
+            maps = nn.Conv2d(inputs, outputs * CMP, 3, padding=1)
+            return nn.Sequential(maps, MaxOfNeighbours(CMP))
 
         def layer(inputs: int, outputs: int) -> nn.Module:
-            conv = nn.Conv2d(inputs, outputs, 3, padding=1)
+            conv = convolution(inputs, outputs)
             if not pointwise:
                 return conv
             between = NormActPool(outputs, backend=backend)
             return nn.Sequential(conv, between, ThinConv2d(outputs, outputs, 1, backend=backend))
 
-        self.build(layer)
+        self.build(layer, StackPlan(widths, hidden, pools, in_channels, num_classes, backend))
 
 
 class NPTN(Stack):
@@ -114,18 +167,20 @@ class NPTN(Stack):
         backend: str = "auto",
         pools: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(locals())
-        self.build(
-            lambda inputs, outputs: NPTNConv2d(inputs, outputs, 3, padding=1, G=G, backend=backend)
-        )
+        super().__init__()
+
+        def layer(inputs: int, outputs: int) -> nn.Module:
+            return NPTNConv2d(inputs, outputs, 3, padding=1, G=G, backend=backend)
+
+        self.build(layer, StackPlan(widths, hidden, pools, in_channels, num_classes, backend))
 
 
 class PRCNet(Stack):
     """PRC-NPTNs B and C. The defaults are C (8, 4).
 
     Args:
-        G: Filters per input channel.
-        CMP: Maps per max-pooling unit.
+        G: Filters per input channel, unlike in NPTN and the MNIST networks.
+        CMP: Maps per max-pooling unit. 1 has no max, and is the separable control.
         widths: Channels of each 3×3 layer.
         hidden: Widths of the head's hidden layers.
         connectome: `identity` is the ablation without randomisation.
@@ -147,7 +202,7 @@ class PRCNet(Stack):
         backend: str = "auto",
         pools: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(locals())
+        super().__init__()
 
         def layer(inputs: int, outputs: int) -> nn.Module:
             return PRCConv2d(
@@ -162,4 +217,4 @@ class PRCNet(Stack):
                 backend=backend,
             )
 
-        self.build(layer)
+        self.build(layer, StackPlan(widths, hidden, pools, in_channels, num_classes, backend))
