@@ -21,30 +21,37 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def _speed_headline(records: dict[str, Any]) -> str:
-    operation = records["cpu"]
-    gains = present.mean_ratios(list(operation["results"]["shape"].values()))
-    rows = [
-        {
-            "speed-up": "the operation, both passes, geometric mean of six shapes",
-            "over plain PyTorch": f"{gains['plain']:.1f}×",
-            "over the convolution or ConvNet that it replaces": f"{gains['Conv2d']:.2f}×",
+    def row(work: str, over_plain: float | None, over_replaced: float | None) -> dict[str, str]:
+        return {
+            "speed-up": work,
+            "over plain PyTorch": present.as_factor(over_plain),
+            "over the convolution or network that it replaces": present.as_factor(over_replaced),
         }
-    ]
+
+    rows = []
+    for title, shapes in records["cpu"]["results"].items():
+        gains = present.mean_ratios(list(shapes.values()))
+        work = f"the operation, both passes, geometric mean of {len(shapes)} {title}s"
+        rows.append(row(work, gains["plain"], gains["Conv2d"]))
     for task, step in records["cpu-steps"]["results"].items():
-        convnet = min(timing["ms"] for name, timing in step.items() if name.startswith("ConvNet"))
-        ratios = (
-            f"{step['PRC, plain']['ms'] / step['PRC']['ms']:.1f}×",
-            f"{convnet / step['PRC']['ms']:.2f}×",
+        prc, convnet = step["PRC"]["ms"], present.fastest(step, "ConvNet")
+        assert convnet is not None
+        rows.append(
+            row(f"a training step on {task}", step["PRC, plain"]["ms"] / prc, convnet / prc)
         )
-        rows.append(dict(zip(rows[0], (f"a training step on {task}", *ratios), strict=True)))
-    return f"{tables.markdown(rows)}\n\nMeasured side by side on {operation['hardware']}."
+    for case, timings in records.get("cpu-resnet", {}).get("results", {}).items():
+        rows.append(row(f"a converted ResNet-18: {case}", None, present.resnet_gain(timings)))
+    return f"{tables.markdown(rows)}\n\nMeasured side by side on {records['cpu']['hardware']}."
 
 
 def blocks(papers: list[Group], tuned: list[Group]) -> dict[str, str]:
     records = {
         path.stem: json.loads(path.read_text()) for path in RESULTS.glob("benchmarks/*.json")
     }
-    return {name: present.markdown(record) for name, record in records.items()} | {
+    benchmarks = dict.fromkeys(["cpu-against", "cpu-resnet"], "No record has been taken yet.")
+    benchmarks |= {name: present.markdown(record) for name, record in records.items()}
+    return benchmarks | {
+        "shapes": present.shape_table(),
         "speed": _speed_headline(records),
         "accuracy": result_tables.headline(papers, tuned),
         "leads": result_tables.leads(papers),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from prcn.ops import connectome_conv2d, connectome_pool
 from prcn.ops.shapes import output_count, require_positive
@@ -21,6 +21,7 @@ class Shape:
     size: int
     kernel: int
     depth: int = 1  # layers in a row; each one's output is repeated to make the next one's input
+    stride: int = 1
 
     def __post_init__(self) -> None:
         require_positive(**vars(self))
@@ -31,9 +32,14 @@ class Shape:
         return self.channels * self.filters
 
     @property
+    def out_size(self) -> int:
+        padded = self.size + (self.kernel - 1 if self.stride == 1 else self.kernel // 2 * 2)
+        return (padded - self.kernel) // self.stride + 1
+
+    @property
     def multiply_adds(self) -> int:
         """Of the forward pass and both gradients, counting every map whether it wins or not."""
-        return 3 * self.depth * self.batch * self.maps * self.size**2 * self.kernel**2
+        return 3 * self.depth * self.batch * self.maps * self.out_size**2 * self.kernel**2
 
 
 SHAPES = {
@@ -45,45 +51,96 @@ SHAPES = {
     "large": Shape(16, 24, 12, 4, 72, 64, 3),
 }
 
-# Takes x, weight, bias, connectome, pool_size and outputs.
-Operation = Callable[[Tensor, Tensor, Tensor | None, Tensor, int, int], Tensor]
+AWKWARD_SHAPES = {
+    "down": Shape(32, 64, 8, 2, 256, 28, 3, stride=2),
+    "stem": Shape(16, 3, 16, 2, 24, 112, 7, stride=2),
+    "single": Shape(1, 128, 8, 2, 512, 28, 3),
+    "last-batch": Shape(9, 48, 8, 4, 96, 16, 3),
+}
+
+# Takes x, weight, bias, connectome, pool_size, outputs and stride.
+Operation = Callable[..., Tensor]
 
 
-def _expand(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.conv2d(x, weight, bias, padding="same", groups=x.shape[1])
+def padding_for(kernel: int, stride: int) -> int | str:
+    """Torch has no "same" padding at a stride."""
+    return "same" if stride == 1 else kernel // 2
+
+
+def _expand(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+    padding = padding_for(weight.shape[-1], stride)
+    return F.conv2d(x, weight, bias, stride, padding, groups=x.shape[1])
 
 
 def plain(
-    x: Tensor, weight: Tensor, bias: Tensor | None, connectome: Tensor, pool_size: int, outputs: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    pool_size: int,
+    outputs: int,
+    stride: int = 1,
 ) -> Tensor:
     """As the authors and others write it."""
-    units = F.max_pool3d(_expand(x, weight, bias)[:, connectome], (pool_size, 1, 1))
+    units = F.max_pool3d(_expand(x, weight, bias, stride)[:, connectome], (pool_size, 1, 1))
     per_output = units.shape[1] // outputs
     return F.avg_pool3d(units, (per_output, 1, 1)) if per_output > 1 else units
 
 
 def amax(
-    x: Tensor, weight: Tensor, bias: Tensor | None, connectome: Tensor, pool_size: int, outputs: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    pool_size: int,
+    outputs: int,
+    stride: int = 1,
 ) -> Tensor:
-    wired = _expand(x, weight, bias).index_select(1, connectome)
+    wired = _expand(x, weight, bias, stride).index_select(1, connectome)
     units = wired.unflatten(1, (-1, pool_size)).amax(2)
     return units.unflatten(1, (outputs, -1)).mean(2) if units.shape[1] > outputs else units
 
 
 def pooling_kernel(
-    x: Tensor, weight: Tensor, bias: Tensor | None, connectome: Tensor, pool_size: int, outputs: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    pool_size: int,
+    outputs: int,
+    stride: int = 1,
 ) -> Tensor:
     """The paper's method."""
-    return connectome_pool(
-        _expand(x, weight, bias), connectome, pool_size, outputs, backend=x.device.type
-    )
+    maps = _expand(x, weight, bias, stride)
+    return connectome_pool(maps, connectome, pool_size, outputs, backend=x.device.type)
 
 
 def fused(
-    x: Tensor, weight: Tensor, bias: Tensor | None, connectome: Tensor, pool_size: int, outputs: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    pool_size: int,
+    outputs: int,
+    stride: int = 1,
 ) -> Tensor:
+    padding = padding_for(weight.shape[-1], stride)
     return connectome_conv2d(
-        x, weight, bias, connectome, pool_size, outputs, padding="same", backend=x.device.type
+        x, weight, bias, connectome, pool_size, outputs, stride, padding, backend=x.device.type
+    )
+
+
+def dense(shape: Shape) -> nn.Module:
+    padding = padding_for(shape.kernel, shape.stride)
+    return nn.Conv2d(shape.channels, shape.outputs, shape.kernel, shape.stride, padding)
+
+
+def separable(shape: Shape) -> nn.Module:
+    """One filter per input channel, then a 1×1 convolution."""
+    channels, padding = shape.channels, padding_for(shape.kernel, shape.stride)
+    return nn.Sequential(
+        nn.Conv2d(channels, channels, shape.kernel, shape.stride, padding, groups=channels),
+        nn.Conv2d(channels, shape.outputs, 1),
     )
 
 

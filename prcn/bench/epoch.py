@@ -15,7 +15,8 @@ from prcn.datamodules.image_sets import ImageSet, MemorySet
 from prcn.datamodules.mnist import Digits
 
 from .measure import seconds_per_call, spread
-from .steps import BATCH, training_step
+from .steps import BATCH
+from .workloads import training_step
 
 STEPS = 200
 
@@ -69,9 +70,15 @@ def epoch(device: torch.device, rounds: int) -> dict[str, Any]:
     from ..training import TrainingCLI
 
     with tempfile.TemporaryDirectory() as folder:
-        flags = [f"--data={__name__}.NoiseDigits", "--data.rotation=90", f"--run_dir={folder}"]
-        flags += [f"--trainer.max_epochs={rounds + 1}", f"--trainer.accelerator={device.type}"]
-        cli, loops = TrainingCLI("fit", ["--config=quickstart", *flags]), BareLoops()
+        flags = [
+            "--config=quickstart",
+            f"--data={__name__}.NoiseDigits",
+            "--data.rotation=90",
+            f"--run_dir={folder}",
+            f"--trainer.max_epochs={rounds + 1}",
+            f"--trainer.accelerator={device.type}",
+        ]
+        cli, loops = TrainingCLI("fit", flags), BareLoops()
         cli.trainer.callbacks.insert(0, loops)  # type: ignore[attr-defined]
         cli.execute()
     return {name: spread(seconds[-rounds:]) for name, seconds in loops.seconds.items()}

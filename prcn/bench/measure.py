@@ -1,4 +1,7 @@
-"""Time, memory, and what the machine can do at most."""
+"""Time, memory, and what the machine can do at most.
+
+`--against` runs this file on other commits, so it imports nothing of prcn's at the top.
+"""
 
 import ctypes
 import math
@@ -7,17 +10,17 @@ import re
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from prcn.ops.cpu.binding import call, integers
-
 Work = Callable[[], object]
+Timer = Callable[[int], float]  # makes that many calls, and gives the seconds per call
 # Quicker work is repeated to fill these seconds, so that a sample shows the steady state
 # and not the cold caches that the last contender left.
-_SHORTEST_SAMPLE = {"cpu": 0.3, "cuda": 0.05}
+_SHORTEST_SAMPLE = {"cpu": 0.2, "cuda": 0.05}
 
 
 def seconds_per_call(work: Work, calls: int, device: torch.device) -> float:
@@ -44,19 +47,45 @@ def spread(seconds: list[float]) -> dict[str, float]:
     }
 
 
+def take_turns(
+    timers: dict[str, Timer], device: torch.device, rounds: int
+) -> dict[str, list[float]]:
+    """Each one's seconds per call, by round. A slow spell of the machine hits all alike."""
+    calls = {}
+    for name, timer in timers.items():
+        timer(3 if device.type == "cuda" else 1)  # builds and warms up
+        calls[name] = math.ceil(_SHORTEST_SAMPLE[device.type] / timer(1))
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            samples[name].append(timer(calls[name]))
+    return samples
+
+
 def race(
     contenders: dict[str, Work], device: torch.device, rounds: int
 ) -> dict[str, dict[str, Any]]:
-    """Median and quartiles of each. They take turns, so a slow spell of the machine hits all."""
-    calls = {}
-    for name, work in contenders.items():
-        seconds_per_call(work, 3 if device.type == "cuda" else 2, device)  # builds and warms up
-        calls[name] = math.ceil(_SHORTEST_SAMPLE[device.type] / seconds_per_call(work, 1, device))
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            samples[name].append(seconds_per_call(work, calls[name], device))
-    return {name: spread(seconds) for name, seconds in samples.items()}
+    """The median and quartiles of each, as they take turns."""
+    timers: dict[str, Timer] = {
+        name: partial(seconds_per_call, work, device=device) for name, work in contenders.items()
+    }
+    return {name: spread(seconds) for name, seconds in take_turns(timers, device, rounds).items()}
+
+
+def as_graph(work: Work) -> Work:
+    """Captures work on a GPU. A replay leaves out the host's share of its time."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):  # compiles, checks and fills the optimiser's state, which a graph cannot
+            work()
+    with torch.cuda.graph(graph, stream=side):
+        work()
+
+    def replay(keep_alive: Work = work) -> None:  # the graph holds only its tensors' addresses
+        graph.replay()
+
+    return replay
 
 
 def peak_bytes(work: Work, device: torch.device) -> int | None:
@@ -104,6 +133,8 @@ def peak_multiply_adds(device: torch.device) -> float:
     if device.type == "cuda":
         matrix = torch.randn(8192, 8192, device=device)
         return _best_rate(lambda: matrix @ matrix, len(matrix) ** 3, device)
+    from prcn.ops.cpu.binding import call, integers
+
     threads = torch.get_num_threads()
     results = torch.zeros(1 + threads, dtype=torch.float64)
 

@@ -1,6 +1,7 @@
 """The benchmarks of the operation alone."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,10 @@ from prcn.ops import connectome_pool
 
 from . import contenders
 from .contenders import SHAPES, Operation, Shape
-from .measure import Work, peak_bytes, race, saved_bytes
+from .measure import Work, as_graph, peak_bytes, race, saved_bytes
+from .records import Row, collect
+from .values import require_close
+from .workloads import LAYOUTS, BothPasses
 
 
 class Problem:
@@ -27,11 +31,12 @@ class Problem:
         self.weight = whole_numbers(shape.maps, 1, shape.kernel, shape.kernel).requires_grad_()
         self.bias = (self.connectome.argsort() % shape.pool_size / 256).requires_grad_()
         per_output = shape.maps // shape.pool_size // shape.outputs
-        self.grad = whole_numbers(shape.batch, shape.outputs, shape.size, shape.size) * per_output
+        out_shape = shape.batch, shape.outputs, shape.out_size, shape.out_size
+        self.grad = whole_numbers(*out_shape) * per_output
 
     def forward(self, operation: Operation) -> Tensor:
         shape = self.shape
-        rest = self.weight, self.bias, self.connectome, shape.pool_size, shape.outputs
+        rest = self.weight, self.bias, self.connectome, shape.pool_size, shape.outputs, shape.stride
         out = operation(self.x, *rest)
         for _ in range(shape.depth - 1):
             out = operation(out.repeat(1, shape.channels // shape.outputs, 1, 1), *rest)
@@ -41,13 +46,31 @@ class Problem:
         out = self.forward(operation)
         return out, *torch.autograd.grad(out, (self.x, self.weight, self.bias), self.grad)
 
-    def dense_convolution(self, layout: torch.memory_format) -> Work:
+    def portable(self, backend: str) -> BothPasses:
         shape = self.shape
-        conv = nn.Conv2d(shape.channels, shape.outputs, shape.kernel, padding="same")
-        conv.to(self.x.device, memory_format=layout)  # type: ignore[call-overload]
+        padding = contenders.padding_for(shape.kernel, shape.stride)
+        settings = self.connectome, shape.pool_size, shape.outputs, shape.stride, padding
+        return BothPasses((self.x, self.weight, self.bias), settings, self.grad, backend)
+
+    def dense_convolution(self, layout: torch.memory_format) -> Work:
+        return self.passes_of(contenders.dense(self.shape), layout)
+
+    def passes_of(self, layer: nn.Module, layout: torch.memory_format) -> Work:
+        """Both passes of a layer that a user might pick instead."""
+        layer.to(self.x.device, memory_format=layout)  # type: ignore[call-overload]
         x, grad = (tensor.detach().to(memory_format=layout) for tensor in (self.x, self.grad))
-        inputs = x.requires_grad_(), *conv.parameters()
-        return lambda: torch.autograd.grad(conv(x), inputs, grad)
+        inputs = x.requires_grad_(), *layer.parameters()
+        return lambda: torch.autograd.grad(layer(x), inputs, grad)
+
+    def rival_layers(self) -> dict[str, Work]:
+        work = {}
+        for name, build in ("Conv2d", contenders.dense), ("separable", contenders.separable):
+            for ending, layout in LAYOUTS.items():
+                work[name + ending] = self.passes_of(build(self.shape), layout)
+        return work
+
+
+_RESULT_NAMES = "output", "input gradient", "weight gradient", "bias gradient"
 
 
 def check_values(problem: Problem, operations: dict[str, Operation]) -> None:
@@ -57,19 +80,11 @@ def check_values(problem: Problem, operations: dict[str, Operation]) -> None:
     with torch.backends.cudnn.flags(enabled=False):
         expected = problem.both_passes(contenders.plain)
     for name, operation in operations.items():
-        results = zip(
-            ("output", "input gradient", "weight gradient", "bias gradient"),
-            problem.both_passes(operation),
-            expected,
-            strict=True,
-        )
-        for what, ours, theirs in results:
-            error = float((ours - theirs).detach().norm() / theirs.detach().norm().clamp_min(1))
-            if not error < 1e-3:
-                raise ValueError(
-                    f"The {what} of '{name}' is off by {error:.1e} on {problem.shape}. "
-                    "Nothing was timed."
-                )
+        if operation is contenders.plain and problem.x.is_cpu:
+            continue  # the very code that gave `expected`
+        actual = problem.both_passes(operation)
+        for what, ours, theirs in zip(_RESULT_NAMES, actual, expected, strict=True):
+            require_close(ours, theirs, f"The {what} of '{name}' on {problem.shape}")
 
 
 def _measure(
@@ -90,9 +105,8 @@ def _measure(
 
 
 def _pool_alone(shape: Shape, device: torch.device, rounds: int) -> dict[str, Any]:
-    maps = torch.randn(
-        shape.batch, shape.maps, shape.size, shape.size, device=device, requires_grad=True
-    )
+    size = shape.batch, shape.maps, shape.out_size, shape.out_size
+    maps = torch.randn(size, device=device, requires_grad=True)
     connectome = torch.randperm(shape.maps, device=device)
     pool = partial(
         connectome_pool, maps, connectome, shape.pool_size, shape.outputs, backend=device.type
@@ -100,9 +114,8 @@ def _pool_alone(shape: Shape, device: torch.device, rounds: int) -> dict[str, An
     grad = torch.randn_like(pool())
     # Each pass touches the maps, the outputs and the winners once.
     moved = 2 * (maps.nbytes + grad.nbytes + maps.numel() // shape.pool_size)
-    return race({"pool": lambda: torch.autograd.grad(pool(), maps, grad)}, device, rounds)[
-        "pool"
-    ] | {"bytes": moved}
+    timings = race({"pool": lambda: torch.autograd.grad(pool(), maps, grad)}, device, rounds)
+    return timings["pool"] | {"bytes": moved}
 
 
 def compare(shape: Shape, device: torch.device, rounds: int, use_compile: bool) -> dict[str, Any]:
@@ -112,11 +125,7 @@ def compare(shape: Shape, device: torch.device, rounds: int, use_compile: bool) 
     if use_compile:
         operations["compiled"] = contenders.compiled()
     operations |= {"pooling kernel": contenders.pooling_kernel, "fused": contenders.fused}
-    dense = {
-        "Conv2d": problem.dense_convolution(torch.contiguous_format),
-        "Conv2d, channels-last": problem.dense_convolution(torch.channels_last),
-    }
-    row = _measure(problem, operations, rounds, dense)
+    row = _measure(problem, operations, rounds, problem.rival_layers())
     single = Problem(replace(shape, batch=1), device)
     pair = {name: operations[name] for name in ("plain", "fused")}
     check_values(single, pair)
@@ -129,8 +138,31 @@ def compare(shape: Shape, device: torch.device, rounds: int, use_compile: bool) 
     return row | {"pool_alone": _pool_alone(shape, device, rounds)}
 
 
+def _three_methods() -> dict[str, Operation]:
+    return {
+        "plain": contenders.plain,
+        "pooling kernel": contenders.pooling_kernel,
+        "fused": contenders.fused,
+    }
+
+
+def replays(shape: Shape, device: torch.device, rounds: int) -> dict[str, Any]:
+    """Both passes on one shape, as CUDA graphs."""
+    problem, operations = Problem(shape, device), _three_methods()
+    check_values(problem, operations)
+    work: dict[str, Work] = {
+        name: partial(problem.both_passes, op) for name, op in operations.items()
+    }
+    work |= problem.rival_layers()
+    return race({name: as_graph(eager) for name, eager in work.items()}, device, rounds)
+
+
 def sweeps(device: torch.device, rounds: int) -> dict[str, Any]:
     """The authors' sweeps, around the `wide` shape."""
+    return collect(sweep_rows(device, rounds))
+
+
+def sweep_rows(device: torch.device, rounds: int) -> Iterator[Row]:
     wide = SHAPES["wide"]
     axes = {
         "G": {g: replace(wide, filters=g) for g in range(4, 25, 4)},
@@ -138,18 +170,12 @@ def sweeps(device: torch.device, rounds: int) -> dict[str, Any]:
         "width": {w: replace(wide, channels=4 * w, outputs=w) for w in range(20, 121, 20)},
         "depth": {depth: replace(wide, depth=depth) for depth in range(1, 6)},
     }
-    operations: dict[str, Operation] = {
-        "plain": contenders.plain,
-        "pooling kernel": contenders.pooling_kernel,
-        "fused": contenders.fused,
-    }
-    return {
-        axis: {
-            value: _measure(Problem(shape, device), operations, rounds, {})
-            for value, shape in shapes.items()
-        }
-        for axis, shapes in axes.items()
-    }
+    measured = {}  # the wide shape itself lies on every axis
+    for axis, shapes in axes.items():
+        for value, shape in shapes.items():
+            if shape not in measured:
+                measured[shape] = _measure(Problem(shape, device), _three_methods(), rounds, {})
+            yield (axis, str(value)), measured[shape]
 
 
 def scaling(device: torch.device, rounds: int) -> dict[str, Any]:

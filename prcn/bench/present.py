@@ -8,8 +8,8 @@ from matplotlib.ticker import FormatStrFormatter, NullFormatter
 from tabulate import tabulate
 
 from ..plotting import COLOURS, figure
-
-Record = dict[str, Any]
+from .contenders import AWKWARD_SHAPES, SHAPES
+from .records import Record
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
@@ -17,7 +17,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 
 def _time(timing: Record) -> str:
-    digits = 0 if timing["ms"] >= 100 else 1 if timing["ms"] >= 10 else 2
+    digits = 3 - sum(timing["ms"] >= limit for limit in (1, 10, 100))  # three figures
     return f"{timing['ms']:.{digits}f} ±{(timing['ms_q3'] - timing['ms_q1']) / 2:.{digits}f}"
 
 
@@ -25,19 +25,23 @@ def _ratio(a: float | None, b: float | None) -> float | None:
     return a / b if a and b else None
 
 
+def fastest(timings: Record, family: str) -> float | None:
+    """The milliseconds of a contender's best form, such as 'Conv2d, channels-last' for 'Conv2d'."""
+    forms = [timing["ms"] for name, timing in timings.items() if name.partition(",")[0] == family]
+    return min(forms, default=None)
+
+
 def ratios(row: Record) -> dict[str, float | None]:
     """How many times better the fused operation is."""
     contenders, single = row["contenders"], row["forward_at_batch_1"]
     plain, fused = contenders["plain"], contenders["fused"]
-
-    def against(*names: str) -> float:
-        return float(min(contenders[n]["ms"] for n in names if n in contenders) / fused["ms"])
-
+    in_pytorch = [contenders[name] for name in ("plain", "amax", "compiled") if name in contenders]
     return {
-        "plain": against("plain"),
-        "best PyTorch": against("plain", "amax", "compiled"),
-        "pooling kernel": against("pooling kernel"),
-        "Conv2d": against("Conv2d", "Conv2d, channels-last"),
+        "plain": plain["ms"] / fused["ms"],
+        "best PyTorch": min(timing["ms"] for timing in in_pytorch) / fused["ms"],
+        "pooling kernel": contenders["pooling kernel"]["ms"] / fused["ms"],
+        "Conv2d": _ratio(fastest(contenders, "Conv2d"), fused["ms"]),
+        "separable": _ratio(fastest(contenders, "separable"), fused["ms"]),
         "plain, batch 1 forward": single["plain"]["ms"] / single["fused"]["ms"],
         "saved bytes": plain["saved_bytes"] / fused["saved_bytes"],
         "peak memory": _ratio(plain["peak_bytes"], fused["peak_bytes"]),
@@ -47,61 +51,123 @@ def ratios(row: Record) -> dict[str, float | None]:
 def mean_ratios(rows: list[Record]) -> dict[str, float | None]:
     columns = {name: [ratios(row)[name] for row in rows] for name in ratios(rows[0])}
     return {
-        name: geometric_mean(filter(None, v)) if all(v) else None for name, v in columns.items()
+        name: geometric_mean(filter(None, values)) if all(values) else None
+        for name, values in columns.items()
     }
+
+
+def as_factor(value: float | None) -> str:
+    return "" if value is None else f"{value:.{1 if value >= 3 else 2}f}×"
 
 
 def _times(values: dict[str, float | None]) -> dict[str, str]:
-    return {
-        name: "" if value is None else f"{value:.{1 if value >= 3 else 2}f}×"
-        for name, value in values.items()
-    }
+    return {name: as_factor(value) for name, value in values.items()}
 
 
 def _megabytes(timing: Record) -> str:
     return "" if timing["peak_bytes"] is None else f"{timing['peak_bytes'] / 1e6:.1f}"
 
 
+def shape_table() -> str:
+    return _table(
+        [
+            {
+                "shape": name,
+                "kind": kind,
+                "batch": shape.batch,
+                "C": shape.channels,
+                "F": shape.filters,
+                "CMP": shape.pool_size,
+                "out": shape.outputs,
+                "size": shape.size,
+                "kernel": shape.kernel,
+                "stride": shape.stride,
+            }
+            for kind, shapes in (("standard", SHAPES), ("awkward", AWKWARD_SHAPES))
+            for name, shape in shapes.items()
+        ]
+    )
+
+
+def _limits(row: Record, record: Record) -> dict[str, str]:
+    contenders, pool = row["contenders"], row["pool_alone"]
+    rate = 1000 * row["multiply_adds"] / contenders["fused"]["ms"]
+    arithmetic = rate / record["multiply_adds_per_second"]
+    bandwidth = 1000 * pool["bytes"] / pool["ms"] / record["copy_bytes_per_second"]
+    return {
+        "peak MB, plain": _megabytes(contenders["plain"]),
+        "peak MB, fused": _megabytes(contenders["fused"]),
+        "fused: share of multiply-add peak": f"{arithmetic:.0%}",
+        "pool alone: share of copy bandwidth": f"{bandwidth:.0%}",
+    }
+
+
+def _each_time(timings: Record) -> dict[str, str]:
+    return {name: _time(timing) for name, timing in timings.items()}
+
+
 def _operation(record: Record) -> str:
-    parts = []
+    parts = ["The fused operation's gain over:"]
+    times, limits = [], []
     for title, shapes in record["results"].items():
         gains = [{title: name} | _times(ratios(row)) for name, row in shapes.items()]
         gains.append({title: "geometric mean"} | _times(mean_ratios(list(shapes.values()))))
-        times, limits = [], []
+        parts.append(_table(gains))
         for name, row in shapes.items():
-            contenders, pool = row["contenders"], row["pool_alone"]
-            times.append({"ms": name} | {n: _time(timing) for n, timing in contenders.items()})
-            rate = 1000 * row["multiply_adds"] / contenders["fused"]["ms"]
-            arithmetic = rate / record["multiply_adds_per_second"]
-            bandwidth = 1000 * pool["bytes"] / pool["ms"] / record["copy_bytes_per_second"]
-            limits.append(
-                {
-                    title: name,
-                    "peak MB, plain": _megabytes(contenders["plain"]),
-                    "peak MB, fused": _megabytes(contenders["fused"]),
-                    "fused: share of multiply-add peak": f"{arithmetic:.0%}",
-                    "pool alone: share of copy bandwidth": f"{bandwidth:.0%}",
-                }
-            )
-        parts += ["The fused operation's gain over:", _table(gains), _table(times), _table(limits)]
-    return "\n\n".join(parts)
+            label = f"{name}, {title}" if title.startswith("batch") else name
+            times.append({"ms": label} | _each_time(row["contenders"]))
+            limits.append({"shape": label} | _limits(row, record))
+    return "\n\n".join([*parts, _table(times), _table(limits)])
 
 
 def _steps(record: Record) -> str:
-    tasks = record["results"]
+    rows: dict[str, dict[str, str]] = {}
+    for task, networks in record["results"].items():
+        for name, timing in networks.items():
+            row = rows.setdefault(name, {"network": name})
+            row[f"{task}, ms"] = _time(timing)
+            row[f"{task}, ÷ PRC"] = f"{timing['ms'] / networks['PRC']['ms']:.2f}"
+    return _table(list(rows.values()))
+
+
+def resnet_gain(timings: Record) -> float | None:
+    return _ratio(fastest(timings, "original"), fastest(timings, "converted"))
+
+
+def _resnet(record: Record) -> str:
     return _table(
         [
-            {"network": name}
-            | {
-                f"{task}, {unit}": cell
-                for task, t in tasks.items()
-                for unit, cell in (
-                    ("ms", _time(t[name])),
-                    ("÷ PRC", f"{t[name]['ms'] / t['PRC']['ms']:.2f}"),
-                )
-            }
-            for name in next(iter(tasks.values()))
+            {"ms": case} | _each_time(timings) | {"gain": as_factor(resnet_gain(timings))}
+            for case, timings in record["results"].items()
         ]
+    )
+
+
+def _against(record: Record) -> str:
+    other, tables = record["against"], []
+    for title, group in record["results"].items():
+        rows = [
+            {
+                title: name,
+                "gain": f"{row['gain']:.2f}× ±{(row['gain_q3'] - row['gain_q1']) / 2:.2f}",
+                "ms": _time(row["this"]),
+                f"ms, {other}": _time(row["other"]),
+                "peak MB": _megabytes(row["this"]),
+                f"peak MB, {other}": _megabytes(row["other"]),
+            }
+            for name, row in group.items()
+        ]
+        if title.endswith("shape") and len(group) > 1:
+            mean = geometric_mean(row["gain"] for row in group.values())
+            rows.append({title: "geometric mean", "gain": f"{mean:.2f}×"})
+        tables.append(_table(rows))
+    return "\n\n".join(tables)
+
+
+def _replays(record: Record) -> str:
+    return "\n\n".join(
+        _table([{f"{title}, ms": name} | _each_time(timings) for name, timings in group.items()])
+        for title, group in record["results"].items()
     )
 
 
@@ -150,20 +216,26 @@ def markdown(record: Record) -> str:
     tables = {
         "operation": _operation,
         "steps": _steps,
+        "resnet": _resnet,
+        "against": _against,
+        "replays": _replays,
         "epoch": _epoch,
         "scaling": _scaling,
         "sweeps": _sweeps,
     }
+    commit = f"; commit {record['commit']}" if record["commit"] else ""
     method = (
-        f"{record['hardware']}; torch {record['torch']}; "
+        f"{record['hardware']}; torch {record['torch']}{commit}; "
         f"medians of {record['rounds']} rounds, ± half the interquartile range."
     )
+    if record.get("unfinished"):
+        method += " The run was stopped before its end."
     return f"{tables[record['suite']](record)}\n\n{method}"
 
 
 def _plot_operation(record: Record, path: Path) -> None:
     groups = record["results"]
-    with figure(path, 8, 0.6 + 2.6 * len(groups)) as drawing:
+    with figure(path, 9, 0.6 + 2.6 * len(groups)) as drawing:
         for axes, (title, shapes) in zip(
             drawing.subplots(len(groups), squeeze=False)[:, 0], groups.items(), strict=True
         ):
@@ -177,7 +249,8 @@ def _plot_operation(record: Record, path: Path) -> None:
                 ]
                 style = {
                     "label": name,
-                    "color": COLOURS[number],
+                    "color": COLOURS[number % len(COLOURS)],
+                    "hatch": "////" if number >= len(COLOURS) else "",
                     "error_kw": {"linewidth": 0.7, "marker": ""},
                 }
                 axes.bar(at, [t["ms"] for t in timings], 0.85 / len(names), yerr=errors, **style)
@@ -189,7 +262,7 @@ def _plot_operation(record: Record, path: Path) -> None:
         drawing.legend(
             *axes.get_legend_handles_labels(),
             loc="outside upper center",
-            ncols=4,
+            ncols=5,
             title=record["hardware"],
         )
 

@@ -1,12 +1,25 @@
 """The benchmark's checks and records. No test asserts a speed."""
 
 import json
+import shutil
+import subprocess
 
 import pytest
 import torch
 
-from prcn.bench import contenders, epoch, measure, operation, steps
+from prcn.bench import (
+    against,
+    contenders,
+    epoch,
+    measure,
+    operation,
+    parse_shape,
+    present,
+    resnet,
+    steps,
+)
 from prcn.bench.contenders import SHAPES, Shape
+from tests.fixtures import ROOT
 from tests.running import prcn, refused
 
 QUICKLY = "--rounds=2", "--no-compile"
@@ -21,7 +34,7 @@ def test_a_users_shape_is_recorded_and_plotted(tmp_path, capsys):
     prcn("bench", "--shape=4,3,4,2,3,7,3", f"--out={tmp_path}", *QUICKLY)
     record = json.loads((tmp_path / "cpu-custom.json").read_text())
     timings = record["results"]["shape"]["4,3,4,2,3,7,3"]["contenders"]
-    assert {"plain", "amax", "pooling kernel", "fused", "Conv2d"} <= set(timings)
+    assert {"plain", "amax", "pooling kernel", "fused", "Conv2d", "separable"} <= set(timings)
     assert all(0 < t["ms_q1"] <= t["ms"] <= t["ms_q3"] for t in timings.values())
     assert (tmp_path / "cpu-custom.png").exists() and record["hardware"] in capsys.readouterr().out
 
@@ -30,13 +43,129 @@ def test_the_other_suites(tmp_path, monkeypatch):
     monkeypatch.setitem(SHAPES, "wide", Shape(1, 8, 12, 4, 2, 3, 3))
     monkeypatch.setattr(steps, "BATCH", 2)
     monkeypatch.setattr(epoch, "STEPS", 1)
-    prcn("bench", "--suite", "steps", "epoch", "scaling", "sweeps", f"--out={tmp_path}", *QUICKLY)
+    monkeypatch.setattr(resnet, "TRAINING_BATCHES", {16: 2})
+    suites = "steps", "resnet", "epoch", "scaling", "sweeps"
+    prcn("bench", "--suite", *suites, f"--out={tmp_path}", *QUICKLY)
     results = {
         path.stem: json.loads(path.read_text())["results"] for path in tmp_path.glob("*.json")
     }
     assert list(results["cpu-sweeps"]) == ["G", "CMP", "width", "depth"]
     assert list(results["cpu-scaling"]) == ["base", "batch", "pixels", "channels"]
     assert "PRC, plain" in results["cpu-steps"]["ETH-80"] and "fit" in results["cpu-epoch"]
+    assert list(results["cpu-steps"]) == ["MNIST", "ETH-80", "tuned MNIST"]
+    assert len(results["cpu-resnet"]["inference, 16 pixels, batch 1"]) == 4
+
+
+def test_each_network_counts_in_its_better_layout():
+    times = {
+        "converted": 3,
+        "converted, channels-last": 2,
+        "original": 8,
+        "original, channels-last": 9,
+    }
+    assert present.resnet_gain({name: {"ms": ms} for name, ms in times.items()}) == 4
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "out_size"), [(3, 2, 5), (7, 2, 5), (4, 3, 4), (2, 1, 9)]
+)
+def test_every_contender_takes_the_stride(kernel, stride, out_size):
+    shape = parse_shape(f"2,3,4,2,3,9,{kernel},{stride}")
+    assert shape.multiply_adds == 3 * 2 * 12 * out_size**2 * kernel**2
+    # This checks the values, and autograd refuses an output of another size.
+    row = operation.compare(shape, torch.device("cpu"), rounds=2, use_compile=False)
+    assert row["shape"]["stride"] == stride
+
+
+def test_a_stopped_run_keeps_the_shapes_that_it_measured(tmp_path, monkeypatch):
+    compare = operation.compare
+
+    def stop_at_the_second(shape, *rest):
+        if shape.batch == 2:
+            raise KeyboardInterrupt
+        return compare(shape, *rest)
+
+    monkeypatch.setattr(operation, "compare", stop_at_the_second)
+    shapes = "--shape=1,3,4,2,3,7,3", "--shape=2,3,4,2,3,7,3"
+    with pytest.raises(KeyboardInterrupt):
+        prcn("bench", *shapes, f"--out={tmp_path}", *QUICKLY)
+    record = json.loads((tmp_path / "cpu-custom.json").read_text())
+    assert list(record["results"]["shape"]) == ["1,3,4,2,3,7,3"]
+    assert "stopped before its end" in present.markdown(record)
+
+
+def test_the_replays_suite_with_a_stand_in_for_graphs(monkeypatch):
+    monkeypatch.setattr(steps, "BATCH", 2)
+    for module in operation, steps:
+        monkeypatch.setattr(module, "as_graph", lambda work: work)
+    device = torch.device("cpu")
+    results = {
+        "shape": {"small": operation.replays(Shape(2, 3, 4, 2, 3, 7, 3), device, 2)},
+        "training step": {"MNIST": steps.replays(steps.TASKS["MNIST"], device, 2)},
+    }
+    header = {"suite": "replays", "hardware": "", "torch": "", "commit": None, "rounds": 2}
+    tables = present.markdown(header | {"results": results})
+    assert "pooling kernel" in tables and "PRC, plain" in tables
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A repository of its own, whose one commit wastes 40 MB a call."""
+    tree = tmp_path / "checkout"
+    for folder in "prcn", "ops":
+        shutil.copytree(ROOT / folder, tree / folder)
+    package = tree / "prcn" / "__init__.py"
+    thrifty = package.read_text()
+    package.write_text(thrifty + WASTEFUL)
+    for command in "init", "add .", "-c user.name=a -c user.email=a@example.com commit -m first":
+        subprocess.run(["git", *command.split()], cwd=tree, check=True, capture_output=True)
+    package.write_text(thrifty)
+    monkeypatch.setattr(against, "CHECKOUT", tree)
+    return tree
+
+
+WASTEFUL = """
+def connectome_conv2d(x, *arguments, **options):
+    import prcn.ops
+    print("a commit may print")
+    x.new_ones(10_000_000)
+    return prcn.ops.connectome_conv2d(x, *arguments, **options) + (len(x) == 3)
+"""
+
+
+def test_against_runs_the_other_commits_code(checkout, tmp_path, capsys):
+    shapes = "--shape=2,3,4,2,3,7,3,2", "--shape=3,3,4,2,3,7,3"  # it is wrong at batch 3
+    errors = refused(capsys, "bench", "--against=HEAD", *shapes, f"--out={tmp_path}", *QUICKLY)
+    assert "a result of '3,3,4,2,3,7,3' is off" in errors
+    record = json.loads((tmp_path / "cpu-against-custom.json").read_text())
+    (row,) = record["results"]["shape"].values()
+    assert 0 < row["gain_q1"] <= row["gain"] <= row["gain_q3"]
+    if row["this"]["peak_bytes"] is not None:
+        assert row["other"]["peak_bytes"] - row["this"]["peak_bytes"] == pytest.approx(
+            4e7, rel=0.05
+        )
+    assert f"peak MB, {record['against']}" in present.markdown(record)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--against=nowhere"], "no commit of this checkout"),
+        (["--against=--output=x"], "no commit of this checkout"),
+        (["--against=HEAD", "--suite=epoch"], "--against takes the suites"),
+        (["--suite=host"], "needs --against"),
+        (["--suite=replays"], "Add --device=cuda"),
+        (["--suite=steps", "--shape=down"], "goes with the operation suite"),
+        (["--rounds=1"], "at least 2, got 1"),
+    ],
+)
+def test_flags_that_do_not_fit(checkout, capsys, flags, message):
+    assert message in refused(capsys, "bench", *flags)
+
+
+def test_against_needs_a_checkout(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(against, "CHECKOUT", tmp_path)
+    assert "needs a git checkout" in refused(capsys, "bench", "--against=HEAD")
 
 
 def test_wrong_values_are_not_timed(tmp_path, capsys, monkeypatch):
@@ -47,7 +176,12 @@ def test_wrong_values_are_not_timed(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "message"), [("1,2", "--shape takes"), ("1,3,4,5,1,7,3", "pool_size=4 or 6")]
+    ("shape", "message"),
+    [
+        ("1,2", "--shape takes"),
+        ("1,3,4,2,3,7,3,0", "stride must be a positive"),
+        ("1,3,4,5,1,7,3", "pool_size=4 or 6"),
+    ],
 )
 def test_bad_shapes(capsys, shape, message):
     assert message in refused(capsys, "bench", f"--shape={shape}")

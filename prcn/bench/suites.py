@@ -1,0 +1,80 @@
+"""What each suite measures, as rows for its record."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from . import against, epoch, operation, resnet, steps
+from .contenders import AWKWARD_SHAPES, SHAPES, Shape
+from .host import HOST_SHAPES, WithoutLaunches
+from .records import Row
+from .workloads import Workload
+
+_GPU_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Suites:
+    device: torch.device
+    rounds: int
+    use_compile: bool
+    own_shapes: dict[str, Shape]
+
+    def shapes(self) -> Iterator[tuple[str, str, Shape]]:
+        """Each with the title of its group and its name."""
+        groups = {"shape": self.own_shapes or SHAPES}
+        if self.device.type == "cuda" and not self.own_shapes:
+            large = {name: replace(shape, batch=_GPU_BATCH) for name, shape in SHAPES.items()}
+            groups[f"batch {_GPU_BATCH}"] = large
+        if not self.own_shapes:
+            groups["awkward shape"] = AWKWARD_SHAPES
+        for title, shapes in groups.items():
+            for name, shape in shapes.items():
+                yield title, name, shape
+
+    def rows(self, suite: str) -> Iterator[Row]:
+        device, rounds = self.device, self.rounds
+        match suite:
+            case "operation":
+                for title, name, shape in self.shapes():
+                    yield (title, name), operation.compare(shape, device, rounds, self.use_compile)
+            case "replays":
+                for title, name, shape in self.shapes():
+                    yield (title, name), operation.replays(shape, device, rounds)
+                if not self.own_shapes:
+                    for name, task in steps.TASKS.items():
+                        yield ("training step", name), steps.replays(task, device, rounds)
+            case "steps":
+                yield from steps.rows(device, rounds, self.use_compile)
+            case "resnet":
+                yield from resnet.rows(device, rounds)
+            case "sweeps":
+                yield from operation.sweep_rows(device, rounds)
+            case "epoch":
+                for name, timing in epoch.epoch(device, rounds).items():
+                    yield (name,), timing
+            case "scaling":
+                for name, timing in operation.scaling(device, rounds).items():
+                    yield (name,), timing
+
+    def rows_against(self, commit: str, suites: list[str]) -> Iterator[Row]:
+        workloads = (workload for suite in suites for workload in self._workloads(suite))
+        return against.rows(commit, workloads, self.device, self.rounds)
+
+    def _workloads(self, suite: str) -> Iterator[tuple[str, str, Workload]]:
+        device = self.device
+        match suite:
+            case "operation":
+                for title, name, shape in self.shapes():
+                    yield title, name, operation.Problem(shape, device).portable(device.type)
+            case "steps":
+                for task in steps.TASKS.values():
+                    yield "training step", task.prc_config, task.step(device)
+            case "resnet":
+                for case, step in resnet.converted_steps(device):
+                    yield "converted ResNet-18", case, step
+            case "host":
+                for name, sizes in HOST_SHAPES.items():
+                    passes = operation.Problem(Shape(*sizes), device).portable("cuda")
+                    yield "CUDA host time", name, WithoutLaunches(passes)
