@@ -1,45 +1,107 @@
 #!/usr/bin/env bash
-# Tests and measures the CUDA back end with the packages at hand: no network, data set, W&B or
+# Tests and measures the CUDA back end with the packages at hand: no network, data set, git, W&B or
 # jsonargparse. A failed step does not stop the others, so one run shows all there is to fix.
 set -uo pipefail
-cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
 
-"$python" -c '
+usage() {
+  cat <<END
+usage: scripts/gpu_check.sh [--tests] [--bench] [FOLDER]
+
+  --tests, --bench  run only that part; each is stopped after $limit seconds (GPU_CHECK_SECONDS)
+  FOLDER            for the records and logs; default: \$OUT if it is set, else results/benchmarks
+END
+}
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=${PYTHON:-python3}
+limit=${GPU_CHECK_SECONDS:-450}
+folder=${OUT:-$root/results/benchmarks}
+parts=()
+for argument in "$@"; do
+  case $argument in
+    --tests | --bench) parts+=("${argument#--}") ;;
+    -h | --help) usage && exit 0 ;;
+    -*) usage >&2 && exit 2 ;;
+    *) folder=$argument ;;
+  esac
+done
+[ ${#parts[@]} -gt 0 ] || parts=(tests bench)
+mkdir -p "$folder" && folder=$(cd "$folder" && pwd) || exit 1
+cd "$root" || exit 1
+export PYTHONUNBUFFERED=1
+
+# step LOG NAME COMMAND...: shows each line as it comes, under the step's name, and logs it.
+step() {
+  local log=$folder/$1 name=$2 left=$((deadline - SECONDS)) status=124
+  {
+    if ((left > 0)); then
+      timeout --foreground --kill-after=10 "$left" "${@:3}" 2>&1
+      status=$?
+    fi
+    case $status in
+      0) echo "passed" ;;
+      124) echo "FAILED: out of time" ;;
+      *) echo "FAILED with status $status" ;;
+    esac
+    exit "$status"
+  } | sed -u "s/^/[$name] /" | tee -a "$log"
+}
+
+# The tests mostly wait for compilers, so they run side by side.
+run_tests() {
+  local pytest=("$python" -m pytest -v --tb=short -m gpu -p no:cacheprovider) workers=() jobs=()
+  if "$python" -c 'import xdist' 2>/dev/null; then
+    workers=(-n 4)
+  fi
+  step tests.log "shared cases" "${pytest[@]}" "${workers[@]}" tests/ops \
+    --ignore tests/ops/test_gpu.py &
+  jobs+=($!)
+  step tests.log "streams and graphs" "${pytest[@]}" tests/ops/test_gpu.py &
+  jobs+=($!)
+  step tests.log training "${pytest[@]}" tests/training/test_gpu.py &
+  jobs+=($!)
+  if command -v compute-sanitizer >/dev/null; then
+    # Without torch's caching, each tensor is an allocation of its own, whose bounds the tool knows.
+    for tool in memcheck racecheck; do
+      step tests.log "$tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
+        --tool "$tool" --error-exitcode 1 --report-api-errors no \
+        --kernel-name kns=conv_ --kernel-name kns=pool_ --kernel-name kns=invert \
+        "${pytest[@]}" tests/ops/test_values.py \
+        -k 'test_cases and (plain or 65 or three or full)' &
+      jobs+=($!)
+    done
+  else
+    step tests.log sanitizer echo "compute-sanitizer is not installed, so it is left out"
+  fi
+  for job in "${jobs[@]}"; do
+    wait "$job" || failed=1
+  done
+}
+
+# One at a time, the most important first. Compiling sixteen shapes would take half of the time.
+run_bench() {
+  local bench=("$python" train.py bench --device=cuda --rounds=5 "--out=$folder")
+  step bench.log operation "${bench[@]}" --suite=operation --no-compile || failed=1
+  step bench.log replays "${bench[@]}" --suite=replays || failed=1
+  step bench.log steps "${bench[@]}" --suite=steps || failed=1
+}
+
+probe='
 import sys, torch
 from prcn.ops import cuda
 problem = cuda.why_unavailable() if torch.cuda.is_available() else "torch sees no GPU"
-sys.exit(problem and f"gpu-check cannot run: {problem}")' || exit 1
+if problem:
+    sys.exit(f"gpu-check cannot run: {problem}")
+import cupy
+print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CuPy {cupy.__version__}")'
 
-logs=$(mktemp -d)
-trap 'rm -rf "$logs"' EXIT
-
-step() {
-  "${@:2}" >"$logs/$1" 2>&1 || echo "Failed: $1" >>"$logs/failures"
-  printf '== %s, done after %ss\n%s\n' "$1" "$SECONDS" "$(cat "$logs/$1")"
-}
-
-# The checks mostly wait for compilers, so they run side by side. The benchmark runs alone.
-pytest=("$python" -m pytest -q -m gpu -p no:cacheprovider)
-workers=$("$python" -c 'import xdist; print("-n 4")' 2>/dev/null)
-step "shared cases" "${pytest[@]}" $workers tests/ops --ignore tests/ops/test_gpu.py &
-step "streams and graphs" "${pytest[@]}" tests/ops/test_gpu.py &
-step "training" "${pytest[@]}" tests/training/test_gpu.py &
-if command -v compute-sanitizer >/dev/null; then
-  # Without torch's caching, each tensor is an allocation of its own, whose bounds the tool knows.
-  for tool in memcheck racecheck; do
-    step "$tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" \
-      --error-exitcode 1 --report-api-errors no --kernel-name kns=conv_ --kernel-name kns=pool_ \
-      --kernel-name kns=invert "${pytest[@]}" tests/ops/test_values.py \
-      -k 'test_cases and (plain or 65 or three or full)' &
-  done
-else
-  echo "== compute-sanitizer is not installed, so it is left out"
-fi
-wait
-
-step "benchmark" "$python" train.py bench --device cuda --suite operation steps --rounds 5
-if [ -e "$logs/failures" ]; then
-  cat "$logs/failures"
-  exit 1
-fi
+failed=0
+for part in "${parts[@]}"; do
+  deadline=$((SECONDS + limit))
+  machine=$("$python" -c "$probe") || exit 1
+  echo "$machine" | tee "$folder/$part.log"
+  "run_$part"
+  grep -a '^\[[^]]*\] FAILED' "$folder/$part.log"
+done
+echo "Done after $SECONDS seconds. The records and logs are in $folder"
+exit "$failed"
