@@ -1,5 +1,7 @@
 """The CUDA back end: launch geometry for the kernels in pool.cu and conv.cu."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -7,15 +9,23 @@ from ..connectome import require_permutation
 from ..errors import LayerError
 from ..shapes import ConvShape
 from . import runtime
+from .runtime import Launch, Program
 
 DEVICE_TYPE = "cuda"
 
 _WARP = 32
-_POOL_THREADS = 256
+_POOL_THREADS = 128
 _GRADIENT_THREADS = 128
 _FORWARD_WARPS = 8
-# Enough to fill any card. It is not read from the card, so that all cards add in the same order.
+# How work is split sets the order of its sums. So that all cards give the same bits, these numbers
+# are not read from the card: they are two blocks and eight warps for each of an H100's 132 SMs.
+_ENOUGH_BLOCKS = 2 * 132
+_ENOUGH_WARPS = 8 * 132
 _FILTER_GRADIENT_BLOCKS = 2048
+# Torch adds the filter gradient's shares. From 256 on, its order may follow the card's SM count.
+_MOST_SHARES = 255
+# Sums are split for this batch, whatever the real one, so an image's result is the same in any.
+_USUAL_BATCH = 64
 # Larger kernels overflow the registers and the 48 KiB of static shared memory.
 _LARGEST_KERNEL = 7
 # Offsets within a plane are ints, with room to step past its edge.
@@ -45,31 +55,149 @@ def conv_winner_count(shape: ConvShape) -> int:
     return shape.batch * shape.units * shape.out_size[0] * shape.out_size[1]
 
 
-class ConvPlan:
-    """How one shape is specialised and cut into columns."""
+def _conv_program(shape: ConvShape, dtype: torch.dtype) -> Program:
+    (height, width), (out_h, out_w) = shape.size, shape.out_size
+    kernel_h, kernel_w = shape.kernel
+    rows = min((9, 8, 7, 4), key=lambda rows: _ceil_div(out_h, rows) * (rows + kernel_h - 1))
+    return runtime.program(
+        "conv",
+        dtype,
+        threads=shape.batch * _ceil_div(max(height, out_h), rows) * max(width, out_w),
+        KH=kernel_h,
+        KW=kernel_w,
+        ROWS=rows,
+        WARPS=_FORWARD_WARPS,
+        THREADS=_GRADIENT_THREADS,
+        FILTERS_AT_ONCE=min(4, 52 // (shape.taps + 1)),  # 52 sums fit in registers
+    )
 
-    def __init__(self, shape: ConvShape, dtype: torch.dtype) -> None:
-        (height, width), (out_h, out_w), (kernel_h, kernel_w) = (
-            shape.size,
-            shape.out_size,
-            shape.kernel,
+
+class ConvPlan:
+    """How one shape is specialised, cut into columns and launched.
+
+    The self-check passes `program`, to try a large shape's kernels on a small one.
+    """
+
+    def __init__(
+        self, shape: ConvShape, dtype: torch.dtype, program: Program | None = None
+    ) -> None:
+        self.shape, self.program = shape, program or _conv_program(shape, dtype)
+        (height, width), (out_h, out_w) = shape.size, shape.out_size
+        rows, self.filters_at_once = (
+            self.program.macro("ROWS"),
+            self.program.macro("FILTERS_AT_ONCE"),
         )
-        rows = min((9, 8, 7, 4), key=lambda rows: _ceil_div(out_h, rows) * (rows + kernel_h - 1))
         self.out_columns = shape.batch * _ceil_div(out_h, rows) * out_w
         self.in_columns = shape.batch * _ceil_div(height, rows) * max(width, out_w)
-        self.filters_at_once = min(4, 52 // (shape.taps + 1))  # 52 sums fit in registers
-        self.program = runtime.program(
-            *("conv", dtype, max(self.in_columns, self.out_columns)),
-            KH=kernel_h,
-            KW=kernel_w,
-            ROWS=rows,
-            THREADS=_GRADIENT_THREADS,
-            FILTERS_AT_ONCE=self.filters_at_once,
+        self.sizes = (  # SIZES in conv.cu
+            shape.batch,
+            shape.channels,
+            shape.filters,
+            shape.pool_size,
+            shape.outputs,
+            height,
+            width,
+            out_h,
+            out_w,
+            shape.padding[0],
+            shape.padding[2],
         )
-        self.sizes = (
-            *(shape.batch, shape.channels, shape.filters, shape.pool_size, shape.outputs),
-            *(height, width, out_h, out_w, shape.padding[0], shape.padding[2]),
+        self.forward = self._plan_forward()
+        self.input_gradient = self._plan_input_gradient()
+        self.filter_gradient = self._plan_filter_gradient()
+        blocks = _ceil_div(shape.maps, _GRADIENT_THREADS)
+        self.invert = Launch(self.program, "invert", (blocks,), (_GRADIENT_THREADS,), shape.maps)
+
+    def _usual_warps(self, columns: int) -> int:
+        return _ceil_div(columns // self.shape.batch * _USUAL_BATCH, _WARP)
+
+    def _plan_forward(self) -> Launch:
+        outputs = self.shape.outputs
+        per_output = self.shape.units // outputs
+        wanted_parts = _ceil_div(_ENOUGH_WARPS, self._usual_warps(self.out_columns) * outputs)
+        units_per_part = _ceil_div(per_output, min(wanted_parts, _FORWARD_WARPS))
+        parts = _ceil_div(per_output, units_per_part)
+
+        column_blocks = _ceil_div(self.out_columns, _WARP)
+        that_leave_enough_blocks = max(1, column_blocks * outputs // _ENOUGH_BLOCKS)
+        most_outputs = min(_FORWARD_WARPS // parts, that_leave_enough_blocks)
+        block_outputs = _ceil_div(outputs, _ceil_div(outputs, most_outputs))  # evened out
+        grid = (column_blocks * _ceil_div(outputs, block_outputs),)
+        block = _WARP, block_outputs * parts
+        return Launch(self.program, "conv_forward", grid, block, *self.sizes, parts)
+
+    def _plan_input_gradient(self) -> Launch:
+        shape, parts = self.shape, 1
+        warps = self._usual_warps(self.in_columns) * shape.channels
+        while warps * parts < _ENOUGH_WARPS and parts < min(
+            shape.filters, _GRADIENT_THREADS // _WARP
+        ):
+            parts *= 2
+        lanes = _GRADIENT_THREADS // parts
+        grid = (_ceil_div(self.in_columns, lanes - shape.kernel[1] + 1) * shape.channels,)
+        return Launch(self.program, "conv_input_gradient", grid, (lanes, parts), *self.sizes)
+
+    def _plan_filter_gradient(self) -> Launch:
+        sets = self.shape.channels * _ceil_div(self.shape.filters, self.filters_at_once)
+        shares = min(
+            _ceil_div(self.out_columns, _GRADIENT_THREADS),
+            _ceil_div(_FILTER_GRADIENT_BLOCKS, sets),
+            _MOST_SHARES,
         )
+        grid, block = (sets, shares), (_GRADIENT_THREADS,)
+        return Launch(self.program, "conv_filter_gradient", grid, block, *self.sizes)
+
+    def run_forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        connectome: Tensor,
+        winners: Tensor | None,
+    ) -> Tensor:
+        out = x.new_empty(self.shape.out_shape)
+        bias = None if bias is None else bias.contiguous()
+        tensors = x.contiguous(), weight.contiguous(), bias, connectome, out, winners
+        runtime.queue(x.device, (self.forward, tensors))
+        return out
+
+    def run_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        connectome: Tensor,
+        winners: Tensor,
+        needs_input: bool = True,
+        needs_filters: bool = True,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        shape, grad = self.shape, grad.contiguous()
+        # Not cached: the connectome may be rewritten, and a CUDA graph must own what it reads.
+        places = connectome.new_empty(shape.maps, dtype=torch.int32)
+        launches: list[tuple[Launch, tuple[Tensor, ...]]] = [(self.invert, (connectome, places))]
+        x_grad = sums = None
+        if needs_input:
+            x_grad = x.new_empty(x.shape)
+            launches.append(
+                (self.input_gradient, (grad, weight.contiguous(), places, winners, x_grad))
+            )
+        if needs_filters:
+            _, shares = self.filter_gradient.grid
+            sums = x.new_empty(shares, shape.maps, shape.taps + 1, dtype=torch.float32)
+            launches.append((self.filter_gradient, (grad, x.contiguous(), places, winners, sums)))
+        runtime.queue(x.device, *launches)
+        return x_grad, None if sums is None else sums.sum(0)
+
+
+_cached_conv_plan = functools.lru_cache(maxsize=1024)(ConvPlan)
+
+
+def conv_plan(shape: ConvShape, dtype: torch.dtype) -> ConvPlan:
+    if isinstance(shape.padding, list):  # as torch's dispatcher gives them; a list is no key
+        shape = shape._replace(
+            stride=tuple(shape.stride), padding=tuple(shape.padding), dilation=tuple(shape.dilation)
+        )
+    return _cached_conv_plan(shape, dtype)
 
 
 def conv_forward(
@@ -82,13 +210,7 @@ def conv_forward(
     layout: torch.memory_format,
 ) -> Tensor:
     require_permutation(connectome)
-    plan, out = ConvPlan(shape, x.dtype), x.new_empty(shape.out_shape)
-    output_blocks = _ceil_div(shape.outputs, _FORWARD_WARPS)
-    grid = (_ceil_div(plan.out_columns, _WARP) * output_blocks,)
-    block = (_WARP, _ceil_div(shape.outputs, output_blocks))
-    bias = None if bias is None else bias.contiguous()
-    tensors = x.contiguous(), weight.contiguous(), bias, connectome, out, winners
-    runtime.launch(plan.program, "conv_forward", grid, block, *tensors, *plan.sizes)
+    out = conv_plan(shape, x.dtype).run_forward(x, weight, bias, connectome, winners)
     return out.contiguous(memory_format=layout)
 
 
@@ -103,60 +225,80 @@ def conv_backward(
     needs_input: bool,
     needs_filters: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    plan, grad, block = ConvPlan(shape, x.dtype), grad.contiguous(), (_GRADIENT_THREADS,)
-    places = connectome.new_empty(shape.maps, dtype=torch.int32)
-    blocks = _ceil_div(shape.maps, _GRADIENT_THREADS)
-    runtime.launch(plan.program, "invert", (blocks,), block, connectome, places, shape.maps)
+    x_grad, filter_grads = conv_plan(shape, x.dtype).run_backward(
+        grad, x, weight, connectome, winners, needs_input, needs_filters
+    )
+    return None if x_grad is None else x_grad.contiguous(memory_format=layout), filter_grads
 
-    x_grad = filter_grads = None
-    if needs_input:
-        x_grad = x.new_empty(x.shape)
-        blocks = (
-            _ceil_div(plan.in_columns, _GRADIENT_THREADS - shape.kernel[1] + 1) * shape.channels
+
+class PoolPlan:
+    """The same for the pooling kernels. `aligned` says that they may use 16-byte loads."""
+
+    def __init__(
+        self,
+        size: tuple[int, ...],
+        pool_size: int,
+        outputs: int,
+        dtype: torch.dtype,
+        aligned: bool,
+        program: Program | None = None,
+    ) -> None:
+        batch, maps, height, width = size
+        pixels, units, run = height * width, maps // pool_size, 16 // dtype.itemsize
+        if pixels > _LARGEST_PLANE:
+            raise LayerError(
+                "The cuda back end takes at most 2^27 pixels an image. Tile the images."
+            )
+        threads_per_channel, wide = batch * _ceil_div(pixels, run), aligned and pixels % run == 0
+        self.program = program or runtime.program(
+            "pool", dtype, threads=threads_per_channel * units, WIDE=int(wide)
         )
-        tensors = grad, weight.contiguous(), places, winners, x_grad
-        runtime.launch(plan.program, "conv_input_gradient", (blocks,), block, *tensors, *plan.sizes)
-        x_grad = x_grad.contiguous(memory_format=layout)
-    if needs_filters:
-        sets = shape.channels * _ceil_div(shape.filters, plan.filters_at_once)
-        most_shares = _ceil_div(plan.out_columns, _GRADIENT_THREADS)
-        shares = min(most_shares, _ceil_div(_FILTER_GRADIENT_BLOCKS, sets))
-        sums = x.new_empty(shares, shape.maps, shape.taps + 1, dtype=torch.float32)
-        tensors, grid = (grad, x.contiguous(), places, winners, sums), (sets, shares)
-        runtime.launch(plan.program, "conv_filter_gradient", grid, block, *tensors, *plan.sizes)
-        filter_grads = sums.sum(0)
-    return x_grad, filter_grads
+        self.size, self.out_size = size, (batch, outputs, height, width)
+
+        def launch(name: str, channels: int) -> Launch:
+            grid, block = (
+                (_ceil_div(threads_per_channel * channels, _POOL_THREADS),),
+                (_POOL_THREADS,),
+            )
+            return Launch(self.program, name, grid, block, batch, maps, pixels, pool_size, outputs)
+
+        self.forward, self.backward = (
+            launch("pool_forward", outputs),
+            launch("pool_backward", units),
+        )
+
+    def run_forward(self, x: Tensor, connectome: Tensor, winners: Tensor | None) -> Tensor:
+        out = x.new_empty(self.out_size)
+        runtime.queue(x.device, (self.forward, (x.contiguous(), connectome, out, winners)))
+        return out
+
+    def run_backward(self, grad: Tensor, connectome: Tensor, winners: Tensor) -> Tensor:
+        x_grad = grad.new_empty(self.size)
+        runtime.queue(
+            grad.device, (self.backward, (grad.contiguous(), connectome, winners, x_grad))
+        )
+        return x_grad
 
 
-def _launch_pool(
-    name: str, tensors: tuple[Tensor, Tensor, Tensor, Tensor | None], planes: int, *sizes: int
-) -> None:
-    source = tensors[0]
-    batch, pixels, run = len(source), source[0, 0].numel(), 16 // source.element_size()
-    if pixels > _LARGEST_PLANE:
-        raise LayerError("The cuda back end takes at most 2^27 pixels an image. Tile the images.")
-    # Only the source can be a view that starts off a 16-byte boundary: the rest are new.
-    wide = pixels % run == 0 and source.data_ptr() % 16 == 0
-    threads = batch * planes * _ceil_div(pixels, run)
-    program = runtime.program("pool", source.dtype, threads, WIDE=int(wide))
-    maps, pool_size, outputs = sizes
-    grid, block = (_ceil_div(threads, _POOL_THREADS),), (_POOL_THREADS,)
-    runtime.launch(program, name, grid, block, *tensors, batch, maps, pixels, pool_size, outputs)
+_cached_pool_plan = functools.lru_cache(maxsize=1024)(PoolPlan)
+
+
+def pool_plan(source: Tensor, maps: int, pool_size: int, outputs: int) -> PoolPlan:
+    """`source` is the maps or the gradient. Only it can start off a 16-byte boundary."""
+    batch, _, height, width = source.shape
+    aligned = source.data_ptr() % 16 == 0 or not source.is_contiguous()  # a copy will be
+    return _cached_pool_plan(
+        (batch, maps, height, width), pool_size, outputs, source.dtype, aligned
+    )
 
 
 def pool_forward(
     x: Tensor, connectome: Tensor, pool_size: int, outputs: int, winners: Tensor | None
 ) -> Tensor:
     require_permutation(connectome)
-    out = x.new_empty(len(x), outputs, *x.shape[2:])
-    tensors = x.contiguous(), connectome, out, winners
-    _launch_pool("pool_forward", tensors, outputs, len(connectome), pool_size, outputs)
-    return out
+    return pool_plan(x, x.shape[1], pool_size, outputs).run_forward(x, connectome, winners)
 
 
 def pool_backward(grad: Tensor, connectome: Tensor, pool_size: int, winners: Tensor) -> Tensor:
-    maps = len(connectome)
-    x_grad = grad.new_empty(len(grad), maps, *grad.shape[2:])
-    tensors = grad.contiguous(), connectome, winners, x_grad
-    _launch_pool("pool_backward", tensors, maps // pool_size, maps, pool_size, grad.shape[1])
-    return x_grad
+    plan = pool_plan(grad, connectome.shape[0], pool_size, grad.shape[1])
+    return plan.run_backward(grad, connectome, winners)

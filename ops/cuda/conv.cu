@@ -1,10 +1,12 @@
 // The fused layer at stride and dilation 1, on contiguous tensors. The expanded maps exist only in
-// registers. The launch code defines KH, KW, ROWS, THREADS and FILTERS_AT_ONCE.
+// registers. The launch code defines KH, KW, ROWS, WARPS, THREADS and FILTERS_AT_ONCE.
 //
 // A thread owns a column of ROWS pixels. Neighbouring threads own neighbouring columns, so loads
-// are coalesced, and each loaded value serves up to KH multiply-adds.
+// are coalesced, and each loaded value serves up to KH multiply-adds. Small images have too few
+// columns to fill a card, so several threads may each take a part of one column's sum. They meet in
+// shared memory, in a fixed order.
 
-constexpr int TAPS = KH * KW, WINDOW_ROWS = ROWS + KH - 1;
+constexpr int WARP = 32, TAPS = KH * KW, WINDOW_ROWS = ROWS + KH - 1;
 
 #define SIZES                                                                              \
   int batch, int channels, int filters, int pool_size, int outputs, int height, int width, \
@@ -39,24 +41,27 @@ DEVICE void load_filter(const Element* __restrict__ weight, int map, float (&fil
     filter[tap] = widen(weight[(i64)map * TAPS + tap]);
 }
 
-// The warps of a block make different outputs from the same columns, so they share the input in L1.
-extern "C" __global__ void conv_forward(const Element* __restrict__ x,
-                                        const Element* __restrict__ weight,
-                                        const Element* __restrict__ bias,
-                                        const i64* __restrict__ connectome,
-                                        Element* __restrict__ out, u8* __restrict__ winners,
-                                        SIZES) {
-  const unsigned output_blocks = (outputs + blockDim.y - 1) / blockDim.y;
-  const int output = blockIdx.x % output_blocks * blockDim.y + threadIdx.y;
-  const Column column((Index)(blockIdx.x / output_blocks) * blockDim.x + threadIdx.x, out_h, out_w);
-  if (column.image >= (Index)batch || output >= outputs) return;
+// The warps of a block work on the same columns, so they share the input in L1. An output has
+// `parts` neighbouring warps, which take its units in turn.
+extern "C" __global__ void __launch_bounds__(WARPS * WARP, 1)
+    conv_forward(const Element* __restrict__ x, const Element* __restrict__ weight,
+                 const Element* __restrict__ bias, const i64* __restrict__ connectome,
+                 Element* __restrict__ out, u8* __restrict__ winners, SIZES, int parts) {
+  __shared__ float part_sums[WARPS][ROWS][WARP];
+  const unsigned block_outputs = blockDim.y / parts;
+  const unsigned output_blocks = (outputs + block_outputs - 1) / block_outputs;
+  const int output = blockIdx.x % output_blocks * block_outputs + threadIdx.y / parts;
+  const int part = threadIdx.y % parts;
+  const Column column((Index)(blockIdx.x / output_blocks) * WARP + threadIdx.x, out_h, out_w);
+  const bool exists = column.image < (Index)batch && output < outputs;
   const int maps = channels * filters, units = maps / pool_size, per_output = units / outputs;
-  const int pixels = height * width, out_pixels = out_h * out_w,
-            corner = column.top * out_w + column.x;
+  const int pixels = height * width, out_pixels = out_h * out_w;
+  const int corner = column.top * out_w + column.x;
   const Element* image = x + (i64)column.image * channels * pixels;
 
   float sum[ROWS] = {};
-  for (int unit = output * per_output; unit < (output + 1) * per_output; unit++) {
+  const int end = exists ? (output + 1) * per_output : 0;
+  for (int unit = output * per_output + part; unit < end; unit += parts) {
     float best[ROWS] = {};
     int winner[ROWS] = {};
     for (int slot = 0; slot < pool_size; slot++) {
@@ -83,6 +88,16 @@ extern "C" __global__ void conv_forward(const Element* __restrict__ x,
       if (winners && column.top + r < out_h) winners[first + r * out_w] = winner[r];
     }
   }
+  if (parts > 1) {
+    UNROLL for (int r = 0; r < ROWS; r++)
+      part_sums[threadIdx.y][r][threadIdx.x] = sum[r];
+    __syncthreads();  // every part has been written
+  }
+
+  if (part > 0 || !exists) return;
+  for (int other = 1; other < parts; other++)
+    UNROLL for (int r = 0; r < ROWS; r++)
+      sum[r] += part_sums[threadIdx.y + other][r][threadIdx.x];
   Element* to = out + ((i64)column.image * outputs + output) * out_pixels + corner;
   UNROLL for (int r = 0; r < ROWS; r++)
     if (column.top + r < out_h) narrow(sum[r] / per_output, to[r * out_w]);
@@ -126,45 +141,46 @@ struct MapGradient {
 // A block works on one input channel. Each thread reads one column of the maps' gradients and sums,
 // over all filters, what it sends to each of KW input columns. Neighbours exchange those sums once,
 // at the end. Blocks overlap by KW - 1 columns, so that each result has all of its neighbours.
+// The block's blockDim.y rows of threads are the parts, which take the channel's filters in turn.
 extern "C" __global__ void __launch_bounds__(THREADS)
     conv_input_gradient(const Element* __restrict__ grad, const Element* __restrict__ weight,
                         const int* __restrict__ places, const u8* __restrict__ winners,
                         Element* __restrict__ x_grad, SIZES) {
   __shared__ float exchange[KW][ROWS][THREADS];
-  const int channel = blockIdx.x % channels, maps = channels * filters, thread = threadIdx.x;
-  const int lead = KW - 1 - pad_left;  // threads before the block's first result
-  const i64 number = (i64)(blockIdx.x / channels) * (THREADS - (KW - 1)) + thread - lead;
+  const int channel = blockIdx.x % channels, maps = channels * filters;
+  const int lane = threadIdx.x, lanes = blockDim.x, part = threadIdx.y, parts = blockDim.y;
+  const int thread = part * lanes + lane;
+  const int lead = KW - 1 - pad_left;  // lanes before the block's first result
+  const i64 number = (i64)(blockIdx.x / channels) * (lanes - (KW - 1)) + lane - lead;
   const Column column(number < 0 ? 0 : number, height, max(width, out_w));
   const bool exists = number >= 0 && column.image < (Index)batch;
 
   float sent[KW][ROWS] = {};
   if (exists && column.x < out_w)
-    for (int map = channel * filters; map < (channel + 1) * filters; map++) {
+    for (int map = channel * filters + part; map < (channel + 1) * filters; map += parts) {
       float filter[TAPS], values[WINDOW_ROWS];
       load_filter(weight, map, filter);
       MapGradient(places[map], maps, pool_size, outputs, out_h, out_w)
           .load(grad, winners, column.image, column.top + pad_top - (KH - 1), column.x, values);
       UNROLL for (int ky = 0; ky < KH; ky++)
-
         UNROLL for (int kx = 0; kx < KW; kx++)
           UNROLL for (int r = 0; r < ROWS; r++)
             sent[kx][r] += filter[ky * KW + kx] * values[r + KH - 1 - ky];
     }
   UNROLL for (int kx = 0; kx < KW; kx++)
-
     UNROLL for (int r = 0; r < ROWS; r++)
       exchange[kx][r][thread] = sent[kx][r];
   __syncthreads();
 
-  if (!exists || column.x >= width || thread < lead || thread >= THREADS - pad_left) return;
+  if (!exists || column.x >= width || lane < lead || lane >= lanes - pad_left) return;
   const int per_output = maps / pool_size / outputs;
   Element* plane = x_grad + ((i64)column.image * channels + channel) * (height * width);
-  UNROLL for (int r = 0; r < ROWS; r++) {
+  for (int r = part; r < ROWS && column.top + r < height; r += parts) {
     float sum = 0;
-    UNROLL for (int kx = 0; kx < KW; kx++)
-      if (inside(column.x + pad_left - kx, out_w)) sum += exchange[kx][r][thread + pad_left - kx];
-    if (column.top + r < height)
-      narrow(sum / per_output, plane[(column.top + r) * width + column.x]);
+    for (int sender = lane + pad_left; sender < lane + pad_left + THREADS; sender += lanes)
+      UNROLL for (int kx = 0; kx < KW; kx++)
+        if (inside(column.x + pad_left - kx, out_w)) sum += exchange[kx][r][sender - kx];
+    narrow(sum / per_output, plane[(column.top + r) * width + column.x]);
   }
 }
 
@@ -207,7 +223,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
   }
   UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
-
     UNROLL for (int tap = 0; tap <= TAPS; tap++)
       partial[f * (TAPS + 1) + tap][threadIdx.x] = own[f][tap];
   __syncthreads();

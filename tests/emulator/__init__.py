@@ -20,7 +20,7 @@ import pytest
 import torch
 from prcn.ops import cuda
 from prcn.ops.cpu.build import cache_folder
-from prcn.ops.cuda import runtime
+from prcn.ops.cuda import checked, runtime
 
 SHIM = Path(__file__).with_name("shim.h")
 FAULTS = [None, "memory fault", "undefined behaviour", "wrong arguments", "divergent barrier"]
@@ -116,7 +116,7 @@ class Emulator:
 
 @contextlib.contextmanager
 def emulated_cuda():
-    """Within this, backend="cuda" takes CPU tensors."""
+    """Within this, the cuda back end takes CPU tensors, and nothing is compiled or checked yet."""
     emulator, real_pack = Emulator(), runtime.pack
 
     def pack(arguments):
@@ -138,5 +138,7 @@ def emulated_cuda():
         patch.setattr(runtime, "pack", pack)
         patch.setattr(runtime, "why_unavailable", lambda: None)
         patch.setattr(runtime, "_kernel", functools.cache(runtime._kernel.__wrapped__))
+        patch.setattr(cuda, "_cached_conv_plan", functools.cache(cuda.ConvPlan))
+        patch.setattr(checked, "_passed", {})
         patch.setattr(cuda, "DEVICE_TYPE", "cpu")
         yield emulator

@@ -1,13 +1,16 @@
 """What can be shown of the CUDA kernels without a GPU, beyond the shared cases."""
 
+import math
+
 import pytest
 import torch
-from prcn.ops import cuda
+from prcn.ops import PRCConv2d, cuda
 from prcn.ops.cuda import runtime
 from prcn.ops.shapes import conv_shape
 
+from prcn.bench.contenders import SHAPES, Shape
 from tests.emulator import KernelFault, emulated_cuda
-from tests.ops.cases import CASES, check_conv, check_pool
+from tests.ops.cases import CASES, Case, check_conv, check_pool
 from tests.ops.conftest import Target
 
 pytestmark = pytest.mark.cuda_emulated
@@ -81,10 +84,12 @@ def test_a_planted_fault_is_caught(old, new, fault):
         check_conv(CASES["plain"], EMULATED)
 
 
-@pytest.mark.parametrize("following", ["if (!exists", "if ((int)threadIdx.x"])
+@pytest.mark.parametrize(
+    "following", ["  // every part", "\n\n  if (!exists", "\n\n  if ((int)threadIdx.x"]
+)
 def test_a_removed_barrier_is_caught(following):
     with emulated_cuda() as emulator, pytest.raises(AssertionError, match="not equal"):
-        emulator.edit_source = replacing(f"__syncthreads();\n\n  {following}", following)
+        emulator.edit_source = replacing(f"__syncthreads();{following}", following)
         check_conv(CASES["plain"], EMULATED)
 
 
@@ -96,10 +101,55 @@ def test_64_bit_thread_numbers(check):
         check(CASES["batch 65"], EMULATED)
 
 
-def test_threads_that_sum_several_columns(monkeypatch):
-    monkeypatch.setattr(cuda, "_FILTER_GRADIENT_BLOCKS", 7)
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"_FILTER_GRADIENT_BLOCKS": 7},  # a thread sums several columns
+        {"_ENOUGH_WARPS": 1, "_ENOUGH_BLOCKS": 1},  # no sum is split, and a block has many outputs
+        {"_ENOUGH_WARPS": 600, "_ENOUGH_BLOCKS": 1},  # two parts
+    ],
+    ids=str,
+)
+def test_the_plans_of_larger_shapes(monkeypatch, limits):
+    for name, value in limits.items():
+        monkeypatch.setattr(cuda, name, value)
     with emulated_cuda():
-        check_conv(CASES["many blocks"], EMULATED)
+        check_conv(Case(batch=5, channels=2, filters=20, outputs=5, size=(12, 31)), EMULATED)
+
+
+MNIST_LAYERS = {"first": Shape(64, 1, 36, 3, 12, 28, 5), "second": Shape(64, 12, 48, 3, 16, 9, 5)}
+
+
+def plan_for(shape):
+    x = torch.empty(shape.batch, shape.channels, shape.size, shape.size, device="meta")
+    weight = torch.empty(shape.maps, 1, shape.kernel, shape.kernel, device="meta")
+    padding = (shape.kernel // 2,) * 4
+    sizes = conv_shape(x, weight, shape.pool_size, shape.outputs, (1, 1), padding, (1, 1))
+    return cuda.conv_plan(sizes, torch.float32)
+
+
+@pytest.mark.parametrize("shape", (SHAPES | MNIST_LAYERS).values(), ids=str)
+def test_every_kernel_has_a_block_for_each_of_132_sms(shape):
+    plan = plan_for(shape)
+    for launch in plan.forward, plan.input_gradient, plan.filter_gradient:
+        assert math.prod(launch.grid) >= 132, launch.name
+    maps = torch.empty(shape.batch, shape.maps, shape.size, shape.size, device="meta")
+    assert cuda.pool_plan(maps, shape.maps, shape.pool_size, shape.outputs).forward.grid[0] >= 132
+
+
+def test_torch_gets_too_few_shares_to_add_them_by_the_cards_size():
+    _, shares = plan_for(Shape(1024, 1, 2, 2, 1, 28, 5)).filter_gradient.grid
+    assert 132 <= shares < 256
+
+
+def test_an_images_results_do_not_depend_on_its_batch():
+    layer = PRCConv2d(2, 2, 3, padding=1, G=12, CMP=2, backend="cuda")
+    x, results = torch.randn(90, 2, 4, 30), []
+    with emulated_cuda():
+        for images in x.clone().requires_grad_(), x[:1].clone().requires_grad_():
+            out = layer(images)
+            results.append((out[0], torch.autograd.grad(out, images, out.detach())[0][0]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_sizes_past_an_int_are_refused():

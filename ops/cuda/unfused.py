@@ -1,0 +1,72 @@
+"""The kernels' four jobs done by the reference, with the same arguments and the same winners.
+
+So either side can take over from the other between a forward pass and its backward pass.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
+
+from .. import reference
+from ..connectome import require_permutation
+from ..shapes import ConvShape
+
+
+def pool_forward(
+    x: Tensor, connectome: Tensor, pool_size: int, outputs: int, winners: Tensor | None
+) -> Tensor:
+    require_permutation(connectome)
+    if winners is not None:
+        slots = x.index_select(1, connectome).unflatten(1, (-1, pool_size)).max(dim=2).indices
+        winners.view(slots.shape).copy_(slots)
+    return reference.pool(x, connectome, pool_size, outputs).contiguous()
+
+
+def pool_backward(grad: Tensor, connectome: Tensor, pool_size: int, winners: Tensor) -> Tensor:
+    batch, outputs, height, width = grad.shape
+    per_output = len(connectome) // pool_size // outputs
+    shares = (grad / per_output).repeat_interleave(per_output, dim=1).unsqueeze(2)
+    slots = torch.arange(pool_size, device=grad.device).view(-1, 1, 1)
+    won = winners.view(batch, -1, 1, height, width) == slots
+    wired = torch.where(won, shares, 0).flatten(1, 2)
+    return wired.index_select(1, connectome.argsort()).contiguous()
+
+
+def conv_forward(
+    shape: ConvShape,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    winners: Tensor | None,
+    layout: torch.memory_format,
+) -> Tensor:
+    maps = reference.expand(x, weight, bias, shape)
+    out = pool_forward(maps, connectome, shape.pool_size, shape.outputs, winners)
+    return out.contiguous(memory_format=layout)
+
+
+def conv_backward(
+    shape: ConvShape,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    connectome: Tensor,
+    winners: Tensor,
+    layout: torch.memory_format,
+    needs_input: bool,
+    needs_filters: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    maps_grad = pool_backward(grad, connectome, shape.pool_size, winners)
+    top, bottom, left, right = shape.padding
+    padded = F.pad(x, (left, right, top, bottom))
+    x_grad = filter_grads = None
+    if needs_input:
+        x_grad = conv2d_input(padded.shape, weight, maps_grad, groups=shape.channels)
+        x_grad = x_grad[:, :, top : top + shape.size[0], left : left + shape.size[1]]
+        x_grad = x_grad.clone(memory_format=layout)
+    if needs_filters:
+        taps = conv2d_weight(padded, weight.shape, maps_grad, groups=shape.channels)
+        filter_grads = torch.cat([taps.flatten(1), maps_grad.sum((0, 2, 3))[:, None]], dim=1)
+    return x_grad, filter_grads
