@@ -10,11 +10,13 @@ else:
     from .backends import set_backend
     from .convert import convert
     from .functional import connectome_conv2d, connectome_pool
-    from .layers import NPTNConv2d, PRCConv2d
+    from .layers import NPTNConv2d, PRCConv1d, PRCConv2d, PRCConv3d
 
 __all__ = [
     "NPTNConv2d",
+    "PRCConv1d",
     "PRCConv2d",
+    "PRCConv3d",
     "connectome_conv2d",
     "connectome_pool",
     "convert",

@@ -2,15 +2,72 @@
 
 import os
 import warnings
-from types import ModuleType
+from typing import Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from . import cpu, cuda
+from . import cpu, cuda, tracing
 from .errors import BackendError, LayerError
+from .shapes import ConvShape
 
-FUSED: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda}
+
+class FusedBackend(Protocol):
+    """What a module of kernels provides. All but the connectome's values arrives checked.
+
+    `winners` is a uint8 tensor that a forward kernel fills for its backward kernel, or `None` if no
+    gradient is needed. Results may be float32 whatever the input's type.
+    """
+
+    DEVICE_TYPE: str
+
+    def why_unavailable(self) -> str | None:
+        """What this machine lacks, and how to get it. `None` if the kernels can run."""
+
+    def fuses(self, shape: ConvShape) -> bool:
+        """False sends a shape through torch's convolution and `pool_forward`."""
+
+    def conv_winner_count(self, shape: ConvShape) -> int:
+        """The length of a convolution's `winners`, whose layout is the back end's own."""
+
+    def conv_forward(
+        self,
+        shape: ConvShape,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        connectome: Tensor,
+        winners: Tensor | None,
+        layout: torch.memory_format,
+    ) -> Tensor:
+        """The output, in `layout`."""
+
+    def conv_backward(
+        self,
+        shape: ConvShape,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        connectome: Tensor,
+        winners: Tensor,
+        layout: torch.memory_format,
+        needs_input: bool,
+        needs_filters: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients of the input and of the filters: a row per map, its taps and its bias."""
+
+    def pool_forward(
+        self, x: Tensor, connectome: Tensor, pool_size: int, outputs: int, winners: Tensor | None
+    ) -> Tensor:
+        """The output. `winners` is (N, units, H, W), and gets each unit's winning slot."""
+
+    def pool_backward(
+        self, grad: Tensor, connectome: Tensor, pool_size: int, winners: Tensor
+    ) -> Tensor:
+        """The gradient of the maps."""
+
+
+FUSED: dict[str, FusedBackend] = {"cpu": cpu, "cuda": cuda}
 NAMES = ("auto", "reference", *FUSED)
 LARGEST_FUSED_POOL = 256  # a winner is one byte
 
@@ -40,15 +97,24 @@ def _why_not(backend: str, device_type: str, dtype: torch.dtype, pool_size: int)
         return f"it takes float32, float16 and bfloat16, not {dtype}. Convert the input"
     if pool_size > LARGEST_FUSED_POOL:
         return f"it pools at most {LARGEST_FUSED_POOL} maps, not {pool_size}. Lower CMP"
-    reason: str | None = FUSED[backend].why_unavailable()
-    return reason
+    if tracing.is_transformed() and not tracing.is_only_vmapped():
+        return "its kernels have no derivatives for torch.func or forward mode"
+    return FUSED[backend].why_unavailable()
+
+
+@torch.compiler.assume_constant_result
+def may_fall_back(backend: str) -> bool:
+    """True if the reference may do what the kernels cannot, since none was asked for by name."""
+    return requested(backend) == "auto"
 
 
 @torch.compiler.assume_constant_result
 def choose(backend: str, device_type: str, dtype: torch.dtype, pool_size: int) -> str:
     """The back end that runs. One asked for by name runs or raises; `auto` warns and falls back."""
     backend = requested(backend)
-    if backend == "reference" or device_type == "meta":
+    if backend == "reference" or device_type == "meta" or tracing.needs_standard_operators():
+        return "reference"
+    if backend == "auto" and (tracing.is_transformed() or torch.compiler.is_exporting()):
         return "reference"
     wanted = device_type if backend == "auto" else backend
     reason = _why_not(wanted, device_type, dtype, pool_size)

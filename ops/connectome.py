@@ -8,33 +8,54 @@ from .errors import LayerError
 
 NOT_A_PERMUTATION = (
     "The connectome is not a permutation: it must hold each map's index, from 0 up, exactly once. "
-    "torch.randperm makes one."
+    "torch.randperm makes one. Averaging models that are wired differently also causes this: "
+    "average only copies of one model, or models built with one seed."
 )
 
 _INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _ANY_VERSION = -1
 _checked_versions = WeakTensorKeyDictionary()
-_permanent = WeakTensorKeyDictionary()
 
 
-def make_connectome(kind: str | Tensor, maps: int, seed: int | None) -> Tensor:
+def make_connectome(kind: str | Tensor, maps: int, seed: int | None, groups: int = 1) -> Tensor:
     """Drawn on the CPU, so that a seed gives the same wiring on every device."""
     if isinstance(kind, Tensor):
-        require_indices(kind, maps)
-        require_permutation(kind)
+        require_wiring(kind, maps, groups)
         return kind.to("cpu", torch.int64, copy=True)
     if kind == "identity":
         return torch.arange(maps, device="cpu")
     if kind == "random":
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        return torch.randperm(maps, generator=generator, device="cpu")
+        size = maps // groups
+        return _joined(
+            [torch.randperm(size, generator=generator, device="cpu") for _ in range(groups)]
+        )
     raise LayerError(f"connectome must be 'random', 'identity' or a tensor, got {kind!r}.")
 
 
-def nptn_connectome(in_channels: int, out_channels: int, G: int) -> Tensor:
+def nptn_connectome(in_channels: int, out_channels: int, G: int, groups: int = 1) -> Tensor:
     """Unit (o, i) pools the G filters that input i has for output o."""
-    maps = torch.arange(in_channels * out_channels * G, device="cpu")
-    return maps.view(in_channels, out_channels, G).transpose(0, 1).flatten()
+    inputs, outputs = in_channels // groups, out_channels // groups
+    maps = torch.arange(inputs * outputs * G, device="cpu")
+    return _joined([maps.view(inputs, outputs, G).transpose(0, 1).flatten()] * groups)
+
+
+def _joined(groups: list[Tensor]) -> Tensor:
+    return torch.cat([wiring + number * len(wiring) for number, wiring in enumerate(groups)])
+
+
+def require_wiring(connectome: Tensor, maps: int, groups: int) -> None:
+    """Refuses all but a permutation that keeps each map in its group."""
+    require_indices(connectome, maps)
+    require_permutation(connectome)
+    if groups == 1 or connectome.is_meta:
+        return
+    size = maps // groups
+    if not torch.equal(connectome.cpu().long() // size, torch.arange(maps, device="cpu") // size):
+        raise LayerError(
+            f"The connectome mixes the layer's {groups} groups. "
+            f"Permute each run of {size} maps within itself."
+        )
 
 
 def require_indices(connectome: Tensor, maps: int) -> None:
@@ -55,15 +76,14 @@ def require_permutation(connectome: Tensor) -> None:
             return
         if connectome.is_cuda and torch.cuda.is_current_stream_capturing():
             return
-    if not torch.equal(
-        connectome.cpu().long().sort().values, torch.arange(len(connectome), device="cpu")
-    ):
+    in_order = connectome.cpu().long().sort().values
+    if not torch.equal(in_order, torch.arange(len(connectome), device="cpu")):
         raise LayerError(NOT_A_PERMUTATION)
     if not connectome.is_cpu:
-        _checked_versions[connectome] = _ANY_VERSION if connectome in _permanent else version
+        _checked_versions[connectome] = version
 
 
 def mark_permanent(connectome: Tensor) -> None:
-    """One check will do for a layer's buffer on a GPU, though DDP rewrites it at every step."""
+    """Spares a GPU tensor, known to be a permutation, all further checks."""
     if not connectome.is_cpu:
-        _permanent[connectome] = True
+        _checked_versions[connectome] = _ANY_VERSION

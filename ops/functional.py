@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from . import backends, conv_operator, pool_operator, reference
+from . import backends, conv_operator, pool_operator, reference, tracing
 from .connectome import require_indices, require_permutation
 from .errors import LayerError
-from .shapes import Size2d, conv_shape, four_sides, output_count, pair
+from .shapes import Geometry, Size, Size2d, conv_shape, geometry_of, output_count, require_fit
+
+_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
+_KERNEL_AXES = {1: "k", 2: "kh, kw", 3: "kd, kh, kw"}
 
 
 def connectome_pool(
@@ -30,13 +33,7 @@ def connectome_pool(
         out_channels: Channels of the result. `None` keeps every unit.
         backend: `auto`, `reference`, `cpu` or `cuda`.
     """
-    if x.dim() == 3:
-        return connectome_pool(x[None], connectome, pool_size, out_channels, backend=backend)[0]
-    _require_images(x)
-    outputs = output_count(x.shape[1], pool_size, out_channels)
-    connectome = _as_indices(connectome, x.shape[1], x)
-    backend = backends.choose(backend, x.device.type, x.dtype, int(pool_size))
-    return _pool(x, connectome, pool_size, outputs, backend)
+    return pool_maps(x, connectome, pool_size, out_channels, backend)
 
 
 def connectome_conv2d(
@@ -68,46 +65,112 @@ def connectome_conv2d(
         dilation: Likewise.
         backend: `auto`, `reference`, `cpu` or `cuda`.
     """
+    return connectome_conv(
+        2, x, weight, bias, connectome, pool_size, out_channels, stride, padding, dilation, backend
+    )
+
+
+@torch.fx.wrap  # one node of a torch.fx graph, which chooses its back end when it runs
+def pool_maps(
+    x: Tensor, connectome: Tensor, pool_size: int, out_channels: int | None, backend: str
+) -> Tensor:
     if x.dim() == 3:
-        settings = pool_size, out_channels, stride, padding, dilation
-        return connectome_conv2d(x[None], weight, bias, connectome, *settings, backend=backend)[0]
-    _require_images(x)
-    x, weight, bias = autocast(x), autocast(weight), None if bias is None else autocast(bias)
-    _require_filters(x, weight, bias)
-    outputs = output_count(weight.shape[0], pool_size, out_channels)
-    connectome = _as_indices(connectome, weight.shape[0], x)
-    stride, dilation = pair("stride", stride), pair("dilation", dilation)
-    sides = four_sides(padding, weight.shape[2:], stride, dilation)
-    shape = conv_shape(x, weight, pool_size, outputs, stride, sides, dilation)
-
-    backend = backends.choose(backend, x.device.type, x.dtype, int(pool_size))
-    if backend == "reference" or not backends.FUSED[backend].fuses(shape):
-        maps = reference.expand(x, weight, bias, shape)
-        return _pool(maps, connectome, pool_size, outputs, backend)
-    out: Tensor = conv_operator.forward(
-        *(x, weight, bias, connectome, pool_size, outputs, stride, sides, dilation, backend),
-        *(is_channels_last(x), _needs_gradient(x, weight, bias)),
-    )[0]
-    return out
+        return pool_maps(x[None], connectome, pool_size, out_channels, backend)[0]
+    outputs = _check_pool(x, connectome, pool_size, out_channels)
+    chosen = backends.choose(backend, x.device.type, x.dtype, int(pool_size))
+    return _pool(x, connectome, pool_size, outputs, chosen, backends.may_fall_back(backend))
 
 
-def _pool(maps: Tensor, connectome: Tensor, pool_size: int, outputs: int, backend: str) -> Tensor:
+@torch.fx.wrap
+def connectome_conv(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    pool_size: int,
+    out_channels: int | None,
+    stride: Size,
+    padding: Size | str,
+    dilation: Size,
+    backend: str,
+) -> Tensor:
+    """`connectome_conv2d` over `rank` spatial axes: 1, 2 or 3."""
+    is_batched = x.dim() != rank + 1
+    if not is_batched:
+        x = x[None]
+    if torch._C._is_any_autocast_enabled():
+        x, weight = autocast(x), autocast(weight)
+        bias = None if bias is None else autocast(bias)
+    channels, outputs, geometry = _check_conv(
+        rank, x, weight, bias, connectome, pool_size, out_channels, stride, padding, dilation
+    )
+    if rank == 1:  # a signal is an image of one row
+        x, weight, geometry = x.unsqueeze(2), weight.unsqueeze(2), geometry.as_one_row()
+
+    chosen = backends.choose(backend, x.device.type, x.dtype, int(pool_size))
+    may_fall_back = backends.may_fall_back(backend)
+    if _fuses(chosen, x, weight, pool_size, outputs, geometry):
+        out, _ = conv_operator.forward(
+            x,
+            weight,
+            bias,
+            _as_indices(connectome, x),
+            pool_size,
+            outputs,
+            geometry.stride,
+            geometry.sides,
+            geometry.dilation,
+            chosen,
+            is_channels_last(x),
+            _needs_gradient(x, weight, bias),
+            may_fall_back,
+        )
+    else:
+        maps = reference.depthwise(x, weight, bias, channels, *geometry)
+        out = _pool(maps, connectome, pool_size, outputs, chosen, may_fall_back)
+    result: Tensor = out.squeeze(2) if rank == 1 else out
+    return result if is_batched else result[0]
+
+
+def _fuses(
+    backend: str, x: Tensor, weight: Tensor, pool_size: int, outputs: int, geometry: Geometry
+) -> bool:
+    if backend == "reference" or x.dim() != 4:
+        return False
+    return backends.FUSED[backend].fuses(conv_shape(x, weight, pool_size, outputs, *geometry))
+
+
+def _pool(
+    maps: Tensor,
+    connectome: Tensor,
+    pool_size: int,
+    outputs: int,
+    backend: str,
+    may_fall_back: bool,
+) -> Tensor:
     if backend == "reference":
-        if not torch.compiler.is_compiling():  # a traced graph cannot branch on values
+        if tracing.can_read(connectome):
             require_permutation(connectome)
-        return reference.pool(maps, connectome, pool_size, outputs)
-    keep_winners = _needs_gradient(maps)
+        return reference.pool(maps, _as_indices(connectome, maps), pool_size, outputs)
     out: Tensor
-    out, _ = pool_operator.forward(maps, connectome, pool_size, outputs, backend, keep_winners)
+    if maps.dim() == 5:  # pooling treats each pixel alone, so a volume is one tall image
+        out = _pool(maps.flatten(2, 3), connectome, pool_size, outputs, backend, may_fall_back)
+        return out.unflatten(2, maps.shape[2:4])
+    indices, keep_winners = _as_indices(connectome, maps), _needs_gradient(maps)
+    out, _ = pool_operator.forward(
+        maps, indices, pool_size, outputs, backend, keep_winners, may_fall_back
+    )
     return out
 
 
 def autocast(tensor: Tensor) -> Tensor:
     """The cast that autocast gives a convolution's arguments."""
     device = tensor.device.type
-    if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device))
+    is_eligible = device != "meta" and tensor.is_floating_point() and tensor.dtype != torch.float64
+    if is_eligible and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -118,33 +181,65 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _as_indices(connectome: Tensor, maps: int, x: Tensor) -> Tensor:
+def _as_indices(connectome: Tensor, x: Tensor) -> Tensor:
+    # A trace would record the device of a move, though there is nothing to move.
+    if connectome.dtype != torch.int64 or connectome.device != x.device:
+        connectome = connectome.to(x.device, torch.int64)
+    return connectome.contiguous()
+
+
+@tracing.untraced
+def _check_pool(x: Tensor, connectome: Tensor, pool_size: int, out_channels: int | None) -> int:
+    """Returns the number of outputs."""
+    _require_input(x, 2)
+    outputs = output_count(x.shape[1], pool_size, out_channels)
+    require_indices(connectome, x.shape[1])
+    return outputs
+
+
+@tracing.untraced
+def _check_conv(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    pool_size: int,
+    out_channels: int | None,
+    stride: Size,
+    padding: Size | str,
+    dilation: Size,
+) -> tuple[int, int, Geometry]:
+    """Returns the numbers of input and output channels, and the settings for each axis."""
+    _require_input(x, rank)
+    _require_filters(x, weight, bias, rank)
+    maps, _, *kernel = weight.shape
+    _, channels, *size = x.shape
+    outputs = output_count(maps, pool_size, out_channels)
     require_indices(connectome, maps)
-    return connectome.to(x.device, torch.int64).contiguous()
+    geometry = geometry_of(kernel, stride, padding, dilation)
+    require_fit(size, kernel, geometry.sides, geometry.dilation)
+    return channels, outputs, geometry
 
 
-def _require_images(x: Tensor) -> None:
-    if x.dim() != 4 or not x.is_floating_point() or x.shape[1] * x.shape[2] * x.shape[3] == 0:
+def _require_input(x: Tensor, rank: int) -> None:
+    if x.dim() != rank + 2 or not x.is_floating_point() or any(n == 0 for n in x.shape[1:]):
+        axes = _AXES[rank]
         raise LayerError(
-            "The input must be floating-point, of shape (N, C, H, W) or (C, H, W), with at least "
-            f"one channel and pixel. Got {x.dtype} of shape {tuple(x.shape)}."
+            f"The input must be floating-point, of shape (N, C, {axes}) or (C, {axes}), with at "
+            f"least one channel and pixel. Got {x.dtype} of shape {tuple(x.shape)}."
         )
 
 
-def _require_filters(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    channels = x.shape[1]
-    if (
-        weight.dim() != 4
-        or weight.shape[1] != 1
-        or weight.shape[0] % channels
-        or not weight.numel()
-    ):
+def _require_filters(x: Tensor, weight: Tensor, bias: Tensor | None, rank: int) -> None:
+    channels, shape = x.shape[1], weight.shape
+    if len(shape) != rank + 2 or shape[1] != 1 or shape[0] % channels or not weight.numel():
         raise LayerError(
-            f"For {channels} input channels the weight must have shape ({channels}·F, 1, kh, kw). "
-            f"Got {tuple(weight.shape)}."
+            f"For {channels} input channels the weight must have shape "
+            f"({channels}·F, 1, {_KERNEL_AXES[rank]}). Got {tuple(shape)}."
         )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise LayerError(f"The bias must have shape ({len(weight)},). Got {tuple(bias.shape)}.")
+    if bias is not None and bias.shape != (shape[0],):
+        raise LayerError(f"The bias must have shape ({shape[0]},). Got {tuple(bias.shape)}.")
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and (tensor.dtype != x.dtype or tensor.device != x.device):
             raise LayerError(

@@ -1,38 +1,50 @@
-"""The layers. They take `nn.Conv2d`'s arguments and run on `connectome_conv2d`."""
+"""The layers. They take `nn.Conv2d`'s arguments and run on `connectome_conv`."""
 
-from collections.abc import Callable
-from typing import Any, Self
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import backends
-from .connectome import (
-    make_connectome,
-    mark_permanent,
-    nptn_connectome,
-    require_indices,
-    require_permutation,
-)
+from . import backends, connectome_bits, tracing
+from .connectome import make_connectome, nptn_connectome
 from .errors import LayerError
-from .functional import connectome_conv2d
-from .shapes import Size2d, four_sides, pair, require_divisible, require_positive
-from .thin_conv import PoolingNetwork, ThinConv2d
+from .functional import connectome_conv
+from .shapes import (
+    Size,
+    geometry_of,
+    in_pad_order,
+    per_axis,
+    positive,
+    require_divisible,
+    require_groups,
+)
+from .thin_conv import PoolingNetwork, pointwise
+from .wired import Wired
+
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+Device = torch.device | str | int | None
 
 
-class ConnectomeConv2d(nn.Module, backends.HasBackend):
-    """What PRC and NPTN layers share: a bank of depthwise filters and its permanent wiring."""
+class ConnectomeConv(Wired, backends.HasBackend):
+    """What all PRC and NPTN layers share: a bank of depthwise filters and its permanent wiring."""
 
-    connectome: Tensor
+    rank: int  # the number of spatial axes
+    bias: nn.Parameter | None
+    padding_mode = "zeros"
+    transposed = False
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Size2d,
-        stride: Size2d,
-        padding: Size2d | str,
-        dilation: Size2d,
+        kernel_size: Size,
+        stride: Size,
+        padding: Size | str,
+        dilation: Size,
         bias: bool,
         *,
         G: int,
@@ -40,72 +52,164 @@ class ConnectomeConv2d(nn.Module, backends.HasBackend):
         connectome: Tensor,
         pooled_channels: int,
         backend: str,
+        groups: int = 1,
+        padding_mode: str = "zeros",
     ) -> None:
         super().__init__()
         backends.require_known(backend)
+        if padding_mode not in PADDING_MODES:
+            raise LayerError(
+                f"padding_mode must be one of {', '.join(PADDING_MODES)}; got {padding_mode!r}."
+            )
+        if isinstance(bias, int) and bias > 1:  # nn.Conv2d has groups in this place
+            raise LayerError(f"bias must be True or False. If you meant groups={bias}, name it.")
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size = pair("kernel_size", kernel_size)
-        self.stride, self.dilation = pair("stride", stride), pair("dilation", dilation)
-        self.padding = padding if isinstance(padding, str) else pair("padding", padding, minimum=0)
-        four_sides(self.padding, self.kernel_size, self.stride, self.dilation)
-        self.G, self.CMP, self.pooled_channels, self.backend = G, CMP, pooled_channels, backend
-        self.weight = nn.Parameter(torch.empty(len(connectome), 1, *self.kernel_size))
-        self.bias = nn.Parameter(torch.empty(len(connectome))) if bias else None
-        self.register_buffer("connectome", connectome.to(self.weight.device))
+        self.kernel_size = per_axis("kernel_size", kernel_size, self.rank)
+        self.stride, sides, self.dilation = geometry_of(self.kernel_size, stride, padding, dilation)
+        self.padding = padding if isinstance(padding, str) else sides[::2]
+        self.groups, self.padding_mode = groups, padding_mode
+        self.G, self.CMP = G, CMP
+        self.pooled_channels = pooled_channels
+        self.backend = backend
+
+        maps = len(connectome)
+        self.weight = nn.Parameter(torch.empty(maps, 1, *self.kernel_size))
+        self.register_parameter("bias", nn.Parameter(torch.empty(maps)) if bias else None)
+        self._wire(connectome, self.weight.device)
         self.reset_parameters()
+
+    @property
+    def output_padding(self) -> tuple[int, ...]:
+        return (0,) * self.rank
+
+    @property
+    def _reversed_padding_repeated_twice(self) -> list[int]:
+        """The padding as `F.pad` takes it, under the name that tools read from `nn.Conv2d`."""
+        geometry = geometry_of(self.kernel_size, self.stride, self.padding, self.dilation)
+        return in_pad_order(geometry.sides)
 
     def reset_parameters(self) -> None:
         """Draws the filters as a depthwise `nn.Conv2d` does. The connectome stays."""
-        bound = (self.kernel_size[0] * self.kernel_size[1]) ** -0.5
+        bound = math.prod(self.kernel_size) ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.uniform_(self.bias, -bound, bound)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dim() in (3, 4) and x.shape[-3] != self.in_channels:
-            raise LayerError(
-                f"This layer takes {self.in_channels} channels, but the input of shape "
-                f"{tuple(x.shape)} has {x.shape[-3]}."
-            )
-        return connectome_conv2d(
-            *(x, self.weight, self.bias, self.connectome, self.CMP, self.pooled_channels),
-            *(self.stride, self.padding, self.dilation),
+    def pooled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The max over the wired maps, and the mean if the layer has one."""
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            x = F.pad(x, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+            padding = "valid"
+        return wired_conv(
+            x,
+            weight,
+            bias,
+            self.connectome_bits,
+            rank=self.rank,
+            in_channels=self.in_channels,
+            pool_size=self.CMP,
+            outputs=self.pooled_channels,
+            stride=self.stride,
+            padding=padding,
+            dilation=self.dilation,
             backend=self.backend,
         )
 
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer with other filters. Adapters such as LoRA call this on an `nn.Conv2d`."""
+        return self.pooled(x, weight, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._conv_forward(x, self.weight, self.bias)
+
     def extra_repr(self) -> str:
-        return (
+        text = (
             f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
             f"stride={self.stride}, padding={self.padding!r}, dilation={self.dilation}, "
             f"bias={self.bias is not None}, G={self.G}, CMP={self.CMP}"
         )
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        connectome = state.get(prefix + "connectome")
-        # Torch reports a missing key or a wrong shape itself.
-        if connectome is not None and connectome.shape == self.connectome.shape:
-            require_indices(connectome, len(self.connectome))
-            require_permutation(connectome)
-        super()._load_from_state_dict(state, prefix, *rest)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        mark_permanent(self.connectome)
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        mark_permanent(self.connectome)
+        if self.groups != 1:
+            text += f", groups={self.groups}"
+        if self.padding_mode != "zeros":
+            text += f", padding_mode={self.padding_mode!r}"
+        return text
 
 
-class PRCConv2d(ConnectomeConv2d):
+@torch.fx.wrap  # one node of a torch.fx graph, which reads the connectome when it runs
+def wired_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    bits: Tensor,
+    *,
+    rank: int,
+    in_channels: int,
+    pool_size: int,
+    outputs: int,
+    stride: Size,
+    padding: Size | str,
+    dilation: Size,
+    backend: str,
+) -> Tensor:
+    _require_channels(x, rank, in_channels)
+    indices = connectome_bits.read(bits)
+    return connectome_conv(
+        rank, x, weight, bias, indices, pool_size, outputs, stride, padding, dilation, backend
+    )
+
+
+@tracing.untraced
+def _require_channels(x: Tensor, rank: int, in_channels: int) -> None:
+    if x.dim() - rank in (1, 2) and x.shape[-rank - 1] != in_channels:
+        raise LayerError(
+            f"This layer takes {in_channels} channels, but the input of shape "
+            f"{tuple(x.shape)} has {x.shape[-rank - 1]}."
+        )
+
+
+def _building_for(device: Device) -> AbstractContextManager[Any]:
+    """Weights are drawn and then moved, so a seed fixes them anywhere. Meta takes no memory."""
+    is_meta = device is not None and torch.device(device).type == "meta"
+    return torch.device("meta") if is_meta else nullcontext()
+
+
+class ConvUnits(nn.Module):
+    """Passes on a layer's units before they are mixed, so that a forward hook can see them.
+
+    torchinfo counts multiply-adds only in modules without children, by their `named_parameters`.
+    So while its hooks run, this module lists the filters that made the units.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.filters: dict[str, Tensor] = {}
+
+    def forward(self, units: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self.filters = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+        return units
+
+    def show_to_hooks(self, units: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not (self._forward_hooks or self._forward_pre_hooks):
+            return units
+        try:
+            return self(units, weight, bias)
+        finally:
+            self.filters = {}
+
+    def named_parameters(self, *_: Any, **__: Any) -> Any:
+        return iter(self.filters.items())
+
+
+class PRCConv(ConnectomeConv):
     """A PRC-NPTN layer: G filters per input channel, then a max over fixed random groups of CMP.
 
-    The first seven arguments, `device` and `dtype` are those of `nn.Conv2d`.
+    The first seven arguments, `groups`, `padding_mode`, `device` and `dtype` are those of
+    `nn.Conv2d`. With `groups`, no output depends on an input of another group.
 
     Args:
         G: Filters per input channel.
-        CMP: Maps per max-pooling unit. It must divide `in_channels·G`.
+        CMP: Maps per max-pooling unit. It must divide `in_channels·G / groups`.
         mix: How the units become `out_channels`. `"mean"` averages equal runs of them, so
             `out_channels` must divide their number; `"conv"` learns a 1×1 convolution.
         pooling_net: End with the paper's pooling network: 1×1 convolution, PReLU, 1×1 convolution.
@@ -118,78 +222,148 @@ class PRCConv2d(ConnectomeConv2d):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Size2d,
-        stride: Size2d = 1,
-        padding: Size2d | str = 0,
-        dilation: Size2d = 1,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
         bias: bool = True,
         *,
         G: int,
         CMP: int,
+        groups: int = 1,
+        padding_mode: str = "zeros",
         mix: str = "mean",
         pooling_net: bool = False,
         connectome: str | Tensor = "random",
         seed: int | None = None,
         backend: str = "auto",
-        device: torch.device | str | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        require_positive(in_channels=in_channels, out_channels=out_channels)
+        in_channels, out_channels, groups, G, CMP = positive(
+            in_channels=in_channels, out_channels=out_channels, groups=groups, G=G, CMP=CMP
+        )
+        require_groups(in_channels, out_channels, groups)
         if mix not in ("mean", "conv"):
             raise LayerError(f"mix must be 'mean' or 'conv', got {mix!r}.")
-        require_divisible(in_channels, G, CMP, out_channels if mix == "mean" else None)
+        means_per_group = out_channels // groups if mix == "mean" else None
+        require_divisible(in_channels // groups, G, CMP, means_per_group, groups)
         units = in_channels * G // CMP
-        super().__init__(
-            *(in_channels, out_channels, kernel_size, stride, padding, dilation, bias),
-            G=G,
-            CMP=CMP,
-            connectome=make_connectome(connectome, in_channels * G, seed),
-            pooled_channels=out_channels if mix == "mean" else units,
-            backend=backend,
-        )
-        self.mix = (
-            ThinConv2d(units, out_channels, 1, bias=bias, backend=backend)
-            if mix == "conv"
-            else None
-        )
-        self.pooling_net = PoolingNetwork(out_channels, bias, backend) if pooling_net else None
+        wiring = make_connectome(connectome, in_channels * G, seed, groups)
+        with _building_for(device):
+            super().__init__(
+                in_channels,
+                out_channels,
+                kernel_size,
+                stride,
+                padding,
+                dilation,
+                bias,
+                G=G,
+                CMP=CMP,
+                connectome=wiring,
+                pooled_channels=out_channels if mix == "mean" else units,
+                backend=backend,
+                groups=groups,
+                padding_mode=padding_mode,
+            )
+            self.units = ConvUnits() if mix == "conv" or pooling_net else None
+            self.mix = None
+            if mix == "conv":
+                self.mix = pointwise(self.rank, units, out_channels, bias, groups, backend)
+            self.pooling_net = None
+            if pooling_net:
+                self.pooling_net = PoolingNetwork(
+                    out_channels, bias, backend, groups=groups, rank=self.rank
+                )
         self.to(device=device, dtype=dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = super().forward(x)
-        if self.mix is not None:
-            x = self.mix(x)
-        return x if self.pooling_net is None else self.pooling_net(x)
+    def reset_parameters(self) -> None:
+        """Draws the filters, the mix and the pooling network anew. The connectome stays."""
+        super().reset_parameters()
+        for name in "mix", "pooling_net":
+            if (part := getattr(self, name, None)) is not None:
+                part.reset_parameters()
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x = self.pooled(x, weight, bias)
+        units, mix, pooling_net = self.units, self.mix, self.pooling_net
+        if units is not None:
+            x = units.show_to_hooks(x, weight, bias)
+        if mix is not None:
+            x = mix(x)
+        return x if pooling_net is None else pooling_net(x)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "units"):  # from release 0.1.0
+            self.units = ConvUnits() if self._modules else None
+
+
+class ConnectomeConv2d(ConnectomeConv):
+    """A PRC or NPTN layer for images."""
+
+    rank = 2
+
+
+class PRCConv1d(PRCConv):
+    """A PRC-NPTN layer in place of `nn.Conv1d`. `PRCConv` describes the arguments."""
+
+    rank = 1
+
+
+class PRCConv2d(PRCConv, ConnectomeConv2d):
+    """A PRC-NPTN layer in place of `nn.Conv2d`. `PRCConv` describes the arguments."""
+
+
+class PRCConv3d(PRCConv):
+    """A PRC-NPTN layer in place of `nn.Conv3d`. `PRCConv` describes the arguments."""
+
+    rank = 3
 
 
 class NPTNConv2d(ConnectomeConv2d):
     """An NPTN layer: the max over G filters per pair of input and output, averaged over inputs.
 
-    The other arguments are those of `PRCConv2d`.
+    The other arguments are those of `PRCConv`.
     """
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Size2d,
-        stride: Size2d = 1,
-        padding: Size2d | str = 0,
-        dilation: Size2d = 1,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
         bias: bool = True,
         *,
         G: int,
+        groups: int = 1,
+        padding_mode: str = "zeros",
         backend: str = "auto",
-        device: torch.device | str | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        require_positive(in_channels=in_channels, out_channels=out_channels, G=G)
-        super().__init__(
-            *(in_channels, out_channels, kernel_size, stride, padding, dilation, bias),
-            G=G,
-            CMP=G,
-            connectome=nptn_connectome(in_channels, out_channels, G),
-            pooled_channels=out_channels,
-            backend=backend,
+        in_channels, out_channels, groups, G = positive(
+            in_channels=in_channels, out_channels=out_channels, groups=groups, G=G
         )
+        require_groups(in_channels, out_channels, groups)
+        with _building_for(device):
+            super().__init__(
+                in_channels,
+                out_channels,
+                kernel_size,
+                stride,
+                padding,
+                dilation,
+                bias,
+                G=G,
+                CMP=G,
+                connectome=nptn_connectome(in_channels, out_channels, G, groups),
+                pooled_channels=out_channels,
+                backend=backend,
+                groups=groups,
+                padding_mode=padding_mode,
+            )
         self.to(device=device, dtype=dtype)

@@ -1,25 +1,38 @@
 """BatchNorm, activation and spatial max pool as one layer, fused on the CPU."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import tracing
 from .backends import HasBackend
 from .cpu.binding import call, integers
-from .registration import refuse_second_derivative
-from .surroundings import (
+from .shortcuts import (
     FEWEST_CHANNELS,
     LIBRARY,
     can_bypass,
     channels_last,
+    is_plain_vector,
+    is_unchanged,
     kernels_apply,
     new_channels_last,
 )
 
 
+def _in_torch(
+    eps: float, pool: int, x: Tensor, weight: Tensor, bias: Tensor, slope: Tensor | None
+) -> Tensor:
+    """What the kernel computes in training."""
+    x = F.batch_norm(x, None, None, weight, bias, training=True, eps=eps)
+    return F.max_pool2d(F.relu(x) if slope is None else F.prelu(x, slope), pool)
+
+
 class _NormActPool(torch.autograd.Function):
+    """`x` must be dense and channels-last."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -30,35 +43,59 @@ class _NormActPool(torch.autograd.Function):
         norm: Any,
         pool: int,
     ) -> Tensor:
-        x = channels_last(x)
         batch, channels, height, width = x.shape
         out = new_channels_last(x, batch, channels, height // pool, width // pool)
         picked = torch.empty_like(out) if norm.training else None
         statistics = x.new_empty(4, channels)
         call(
-            *(LIBRARY, "norm_pool_forward", integers(*x.shape, pool, torch.get_num_threads())),
-            *(x, weight, bias, slope, norm.running_mean, norm.running_var),
-            *(float(norm.momentum), float(norm.eps), out, picked, statistics),
+            LIBRARY,
+            "norm_pool_forward",
+            integers(*x.shape, pool, torch.get_num_threads()),
+            x,
+            weight,
+            bias,
+            slope,
+            norm.running_mean,
+            norm.running_var,
+            float(norm.momentum),
+            float(norm.eps),
+            out,
+            picked,
+            statistics,
         )
         if norm.training:
             norm.num_batches_tracked.add_(1)
-        ctx.pool = pool
-        ctx.save_for_backward(x, picked, slope, statistics)
+        ctx.pool, ctx.eps = pool, norm.eps
+        ctx.save_for_backward(x, weight, bias, slope, picked, statistics)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            refuse_second_derivative()
-        x, picked, slope, statistics = ctx.saved_tensors
+        x, weight, bias, slope, picked, statistics = ctx.saved_tensors
+        if tracing.backward_needs_torch(grad):
+            function, needed = partial(_in_torch, ctx.eps, ctx.pool), ctx.needs_input_grad[:4]
+            grads = tracing.recomputed_gradients(function, (x, weight, bias, slope), needed, grad)
+            return *grads, None, None
         x, picked = channels_last(x), channels_last(picked)  # a saved-tensor hook may change them
         x_grad, sums = torch.empty_like(x), x.new_empty(3, x.shape[1])
         sizes = integers(*x.shape, ctx.pool, torch.get_num_threads())
-        tensors = channels_last(grad), x, picked, slope, statistics, x_grad, sums
+        tensors = channels_last(grad), x, picked, slope, statistics.contiguous(), x_grad, sums
         call(LIBRARY, "norm_pool_backward", sizes, *tensors)
         bias_grad, weight_grad, slope_grads = sums.unbind()
         slope_grad = None if slope is None else slope_grads.sum(0, keepdim=True)
         return x_grad, weight_grad, bias_grad, slope_grad, None, None
+
+
+def _is_ordinary(norm: nn.BatchNorm2d, channels: int) -> bool:
+    """True if it has a scale, a shift and running averages, as the kernel reads them."""
+    vectors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    return (
+        all(is_plain_vector(vector, channels) for vector in vectors)
+        and norm.track_running_stats
+        and norm.num_batches_tracked is not None
+        and isinstance(norm.momentum, float | int)
+        and norm.eps > 0
+    )
 
 
 class NormActPool(nn.Module, HasBackend):
@@ -75,21 +112,23 @@ class NormActPool(nn.Module, HasBackend):
     def takes_shortcut(self, x: Tensor) -> bool:
         norm = self.norm
         return (
-            can_bypass(norm, nn.BatchNorm2d)
-            and can_bypass(self.activation, nn.ReLU, nn.PReLU)
+            not torch.compiler.is_compiling()
+            and is_unchanged(norm, nn.BatchNorm2d)
             and kernels_apply(self.backend, x, norm.weight)
-            and norm.momentum is not None
-            and norm.track_running_stats
+            and can_bypass(norm, nn.BatchNorm2d)
+            and can_bypass(self.activation, nn.ReLU, nn.PReLU)
+            and _is_ordinary(norm, x.shape[1])
             and (norm.training or not torch.is_grad_enabled())
-            and x.shape[1] == norm.num_features >= FEWEST_CHANNELS
+            and x.shape[1] >= FEWEST_CHANNELS
             and x.numel() > x.shape[1]
-            and min(x.shape[2:]) >= self.pool
+            and 1 <= self.pool <= min(x.shape[2:])
         )
 
     def forward(self, x: Tensor) -> Tensor:
         norm = self.norm
         if self.takes_shortcut(x):
             slope = self.activation.weight if isinstance(self.activation, nn.PReLU) else None
+            x = channels_last(x)
             out: Tensor = _NormActPool.apply(x, norm.weight, norm.bias, slope, norm, self.pool)
             return out
         x = self.activation(norm(x))

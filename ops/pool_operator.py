@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import reference, tracing
 from .backends import FUSED
 from .connectome import require_permutation
-from .registration import define, differentiate
+from .registration import define, differentiate, one_per_argument
 
 
 def _new_winners(x: Tensor, pool_size: int, keep_winners: bool) -> Tensor:
@@ -17,7 +18,13 @@ def _new_winners(x: Tensor, pool_size: int, keep_winners: bool) -> Tensor:
 
 
 def _forward(
-    x: Tensor, connectome: Tensor, pool_size: int, outputs: int, backend: str, keep_winners: bool
+    x: Tensor,
+    connectome: Tensor,
+    pool_size: int,
+    outputs: int,
+    backend: str,
+    keep_winners: bool,
+    may_fall_back: bool = False,
 ) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         require_permutation(connectome)
@@ -28,7 +35,13 @@ def _forward(
 
 
 def _fake_forward(
-    x: Tensor, connectome: Tensor, pool_size: int, outputs: int, backend: str, keep_winners: bool
+    x: Tensor,
+    connectome: Tensor,
+    pool_size: int,
+    outputs: int,
+    backend: str,
+    keep_winners: bool,
+    may_fall_back: bool = False,
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], outputs, *x.shape[2:]), _new_winners(x, pool_size, keep_winners)
 
@@ -51,7 +64,7 @@ backward = define("connectome_pool_backward", _backward, _fake_backward)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _x, connectome, ctx.pool_size, _outputs, ctx.backend, keep_winners = inputs
+    _x, connectome, ctx.pool_size, _outputs, ctx.backend, keep_winners, ctx.may_fall_back = inputs
     if not keep_winners:
         raise RuntimeError("A backward pass needs the winners: pass keep_winners=True.")
     ctx.set_materialize_grads(False)
@@ -60,8 +73,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 6
-    return backward(grad, *ctx.saved_tensors, ctx.pool_size, ctx.backend), *[None] * 5
+        return one_per_argument(ctx, [])
+    connectome, winners = ctx.saved_tensors
+    if ctx.may_fall_back and tracing.backward_needs_torch(grad):
+        x_grad = reference.pool_backward(grad, connectome, ctx.pool_size, winners)
+    else:
+        x_grad = backward(grad, connectome, winners, ctx.pool_size, ctx.backend)
+    return one_per_argument(ctx, [x_grad])
 
 
 differentiate(forward, _gradients, _save, backward)

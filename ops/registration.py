@@ -1,10 +1,13 @@
 """Registers operators with `torch.library`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
+
+from .errors import BackendError
 
 # A copy of this package under another name gets operators of its own, so both can be imported.
 _PACKAGE = re.sub(r"\W", "_", __package__ or "")
@@ -29,10 +32,15 @@ def differentiate(
 
 
 def refuse_second_derivative(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "The fused back ends have no second derivatives. "
-        "Use backend='reference', or set PRCN_BACKEND=reference."
+    raise BackendError(
+        "The fused back ends have no second derivatives. Use backend='auto', which takes them "
+        "from the reference, or backend='reference'."
     )
+
+
+def one_per_argument(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """The gradients of an operator's first arguments, and `None` for each other one."""
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 def layout_of(channels_last: bool) -> torch.memory_format:

@@ -1,14 +1,28 @@
 """The sizes of the operation, and the errors for sizes that do not fit."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .errors import LayerError
 
-Size2d = int | Sequence[int]
+Size = int | Sequence[int]  # one value for all spatial axes, or one for each
+Size2d = Size
+
+
+class Geometry(NamedTuple):
+    """How a kernel moves over its input."""
+
+    stride: tuple[int, ...]
+    sides: tuple[int, ...]  # the padding before and after each axis
+    dilation: tuple[int, ...]
+
+    def as_one_row(self) -> "Geometry":
+        """That of a signal, as that of an image of height 1."""
+        return Geometry((1, *self.stride), (0, 0, *self.sides), (1, *self.dilation))
 
 
 class ConvShape(NamedTuple):
@@ -55,46 +69,126 @@ def conv_shape(
     out_h = (height + padding[0] + padding[1] - dilation[0] * (kernel_h - 1) - 1) // stride[0] + 1
     out_w = (width + padding[2] + padding[3] - dilation[1] * (kernel_w - 1) - 1) // stride[1] + 1
     if out_h < 1 or out_w < 1:
-        raise LayerError(
-            f"A {kernel_h}×{kernel_w} kernel with dilation {tuple(dilation)} does not fit a "
-            f"{height}×{width} input. Use larger images, more padding or a smaller kernel."
-        )
+        require_fit((height, width), (kernel_h, kernel_w), padding, dilation)
     return ConvShape(
-        batch, channels, maps // channels, pool_size, outputs, (height, width),
-        (kernel_h, kernel_w), stride, padding, dilation, (out_h, out_w),
-    )  # fmt: skip
+        batch=batch,
+        channels=channels,
+        filters=maps // channels,
+        pool_size=pool_size,
+        outputs=outputs,
+        size=(height, width),
+        kernel=(kernel_h, kernel_w),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        out_size=(out_h, out_w),
+    )
+
+
+def require_fit(
+    size: Sequence[int], kernel: Sequence[int], sides: Sequence[int], dilation: Sequence[int]
+) -> None:
+    for axis, length in enumerate(size):
+        if length + sides[2 * axis] + sides[2 * axis + 1] <= dilation[axis] * (kernel[axis] - 1):
+            raise LayerError(
+                f"A {'×'.join(map(str, kernel))} kernel with dilation {tuple(dilation)} does not "
+                f"fit a {'×'.join(map(str, size))} input. "
+                "Use larger inputs, more padding or a smaller kernel."
+            )
+
+
+def _as_integer(value: Any) -> int | None:
+    """Takes NumPy's and torch's integers too, as `nn.Conv2d` does."""
+    if isinstance(value, int):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        return None
+
+
+def per_axis(name: str, value: Any, rank: int, minimum: int = 1) -> tuple[int, ...]:
+    """One integer for each spatial axis, from any form that `nn.Conv2d` takes."""
+    has_items = isinstance(value, tuple | Iterable) and getattr(value, "ndim", 1) > 0
+    sizes = []
+    for item in value if has_items else [value]:
+        size = _as_integer(item)
+        if size is None or size < minimum:
+            raise LayerError(f"{name} must be integers of at least {minimum}, got {value!r}.")
+        sizes.append(size)
+    if len(sizes) == 1:
+        return tuple(sizes) * rank
+    if len(sizes) != rank:
+        raise LayerError(f"{name} must be one integer or one per axis ({rank}), got {value!r}.")
+    return tuple(sizes)
 
 
 def pair(name: str, value: Size2d, minimum: int = 1) -> tuple[int, int]:
-    values = tuple(value) if isinstance(value, Sequence) else (value, value)
-    if len(values) != 2 or not all(isinstance(v, int) and v >= minimum for v in values):
-        raise LayerError(
-            f"{name} must be one or two integers of at least {minimum}, got {value!r}."
-        )
-    return values[0], values[1]
+    rows, columns = per_axis(name, value, 2, minimum)
+    return rows, columns
 
 
-def four_sides(
-    padding: Size2d | str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> tuple[int, int, int, int]:
-    """`nn.Conv2d`'s padding argument as (top, bottom, left, right)."""
+def padded_sides(
+    padding: Size | str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[int, ...]:
+    """`nn.Conv2d`'s padding argument as the pixels before and after each axis."""
     if not isinstance(padding, str):
-        rows, columns = pair("padding", padding, minimum=0)
-        return rows, rows, columns, columns
-    if padding == "valid":
-        return 0, 0, 0, 0
-    if padding != "same":
+        totals = [2 * side for side in per_axis("padding", padding, len(kernel), minimum=0)]
+    elif padding == "valid":
+        totals = [0] * len(kernel)
+    elif padding != "same":
         raise LayerError(f"padding must be 'same', 'valid' or integers, got {padding!r}.")
-    if tuple(stride) != (1, 1):
+    elif max(stride) > 1:
         raise LayerError("padding='same' needs stride 1. Give the padding in pixels instead.")
-    rows, columns = dilation[0] * (kernel[0] - 1), dilation[1] * (kernel[1] - 1)
-    return rows // 2, rows - rows // 2, columns // 2, columns - columns // 2
+    else:
+        totals = [gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True)]
+    sides: tuple[int, ...] = ()
+    for total in totals:
+        sides += (total // 2, total - total // 2)
+    return sides
+
+
+four_sides = padded_sides  # for images: top, bottom, left, right
+
+
+def geometry_of(
+    kernel: Sequence[int], stride: Size, padding: Size | str, dilation: Size
+) -> Geometry:
+    strides = per_axis("stride", stride, len(kernel))
+    dilations = per_axis("dilation", dilation, len(kernel))
+    return Geometry(strides, padded_sides(padding, kernel, strides, dilations), dilations)
+
+
+def in_pad_order(sides: Sequence[int]) -> list[int]:
+    """`F.pad` takes the last axis first."""
+    ordered: list[int] = []
+    for axis in reversed(range(len(sides) // 2)):
+        ordered += [sides[2 * axis], sides[2 * axis + 1]]
+    return ordered
+
+
+def positive(**sizes: Any) -> list[int]:
+    """The sizes as Python's integers."""
+    integers = []
+    for name, size in sizes.items():
+        integer = _as_integer(size)
+        if integer is None or integer < 1:
+            raise LayerError(f"{name} must be a positive integer, got {size!r}.")
+        integers.append(integer)
+    return integers
 
 
 def require_positive(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise LayerError(f"{name} must be a positive integer, got {size!r}.")
+    positive(**sizes)
+
+
+def require_groups(in_channels: int, out_channels: int, groups: int) -> None:
+    allowed = divisors(math.gcd(in_channels, out_channels))
+    if groups not in allowed:
+        raise LayerError(
+            f"groups={groups} must divide in_channels={in_channels} and "
+            f"out_channels={out_channels}. Use groups={nearest(groups, allowed)}."
+        )
 
 
 def nearest(wanted: int, allowed: Iterable[int]) -> str:
@@ -127,8 +221,13 @@ def output_count(maps: int, pool_size: int, out_channels: int | None) -> int:
     return out_channels
 
 
-def require_divisible(maps_per_g: int, G: int, CMP: int, outputs: int | None) -> None:
-    """Refuses `maps_per_g·G` maps that do not fill pools of CMP, equally for each output."""
+def require_divisible(
+    maps_per_g: int, G: int, CMP: int, outputs: int | None, groups: int = 1
+) -> None:
+    """Refuses `maps_per_g·G` maps that do not fill pools of CMP, equally for each output.
+
+    In a grouped layer, `maps_per_g` and `outputs` are those of one group.
+    """
     require_positive(G=G, CMP=CMP)
     maps, means = maps_per_g * G, outputs or 1
     if maps % (CMP * means) == 0:
@@ -138,7 +237,8 @@ def require_divisible(maps_per_g: int, G: int, CMP: int, outputs: int | None) ->
     if maps % means == 0:
         fixes += f", or CMP={nearest(CMP, divisors(maps // means))}"
     target = f" for each of {outputs} outputs" if outputs else ""
+    source = f"{maps} maps" if groups == 1 else f"the {maps} maps of a group"
     raise LayerError(
-        f"G={G} and CMP={CMP} do not fit: {maps} maps cannot be split into pools of {CMP}{target}. "
+        f"G={G} and CMP={CMP} do not fit: {source} cannot be split into pools of {CMP}{target}. "
         f"Use {fixes}."
     )

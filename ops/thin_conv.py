@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import tracing
 from .backends import HasBackend
 from .cpu.binding import call, integers
-from .registration import refuse_second_derivative
-from .surroundings import (
+from .shortcuts import (
     FEWEST_CHANNELS,
     LIBRARY,
     can_bypass,
     channels_last,
+    is_plain_vector,
+    is_unchanged,
     kernels_apply,
     new_channels_last,
 )
@@ -21,12 +23,17 @@ from .surroundings import (
 _MOST_INPUTS_PER_OUTPUT = 128  # past this, torch's convolution is as fast
 
 
+def _in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
+    return F.conv2d(x if slope is None else F.prelu(x, slope), weight, bias)
+
+
 class _ThinConv(torch.autograd.Function):
+    """An optional PReLU, then an unpadded convolution. `x` must be dense and channels-last."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
     ) -> Tensor:
-        x = channels_last(x)
         (batch, inputs, height, width), (outputs, _, kernel_h, kernel_w) = x.shape, weight.shape
         out = new_channels_last(x, batch, outputs, height - kernel_h + 1, width - kernel_w + 1)
         pixels = out.numel() // outputs
@@ -38,16 +45,15 @@ class _ThinConv(torch.autograd.Function):
         ctx.sizes = pixels, *task, inputs, outputs, kernel_h, kernel_w
         sizes = integers(*ctx.sizes, torch.get_num_threads())
         by_tap = weight.permute(2, 3, 1, 0).contiguous()
-        offsets = None if bias is None else bias.contiguous()
-        call(LIBRARY, "thin_conv_forward", sizes, x, by_tap, offsets, slope, out)
-        ctx.save_for_backward(x, weight, slope)
+        call(LIBRARY, "thin_conv_forward", sizes, x, by_tap, bias, slope, out)
+        ctx.save_for_backward(x, weight, bias, slope)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            refuse_second_derivative()
-        x, weight, slope = ctx.saved_tensors
+        x, weight, _bias, slope = saved = ctx.saved_tensors
+        if tracing.backward_needs_torch(grad):
+            return tuple(tracing.recomputed_gradients(_in_torch, saved, ctx.needs_input_grad, grad))
         x = channels_last(x)  # a saved-tensor hook may have changed the layout
         needs_x, _, needs_bias, needs_slope = ctx.needs_input_grad
         pixels, task_pixels, *_, inputs, outputs, kernel_h, kernel_w = ctx.sizes
@@ -76,53 +82,95 @@ class ThinConv2d(nn.Conv2d, HasBackend):
         kernel_size: int,
         bias: bool = True,
         backend: str = "auto",
+        *,
+        groups: int = 1,
     ) -> None:
+        padding = kernel_size // 2
         super().__init__(
-            in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=bias
+            in_channels, out_channels, kernel_size, padding=padding, groups=groups, bias=bias
         )
         self.backend = backend
 
     def takes_shortcut(self, x: Tensor) -> bool:
-        size = self.kernel_size[0]
+        if torch.compiler.is_compiling() or not is_unchanged(self, ThinConv2d):
+            return False
+        weight, bias = self.weight, self.bias
+        if not kernels_apply(self.backend, x, weight) or weight.dim() != 4:
+            return False
+        outputs, inputs, size, width = weight.shape
         if size == 1:
-            suits = self.in_channels >= FEWEST_CHANNELS
+            suits = inputs >= FEWEST_CHANNELS
         else:  # the kernel has no input gradient for these
             suits = not (x.requires_grad and torch.is_grad_enabled())
         return (
             suits
-            and self.in_channels * size * size <= _MOST_INPUTS_PER_OUTPUT
-            and self.out_channels >= FEWEST_CHANNELS
-            and kernels_apply(self.backend, x, self.weight)
-            and x.shape[1] == self.in_channels
+            and size == width
+            and self.stride == self.dilation == (1, 1)
+            and self.padding == (size // 2, size // 2)
+            and self.padding_mode == "zeros"
+            and self.groups == 1
+            and x.shape[1] == inputs
+            and inputs * size * size <= _MOST_INPUTS_PER_OUTPUT
+            and outputs >= FEWEST_CHANNELS
+            and (bias is None or is_plain_vector(bias, outputs))
         )
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.takes_shortcut(x):
             return super().forward(x)
-        if border := self.kernel_size[0] // 2:
-            x = F.pad(x.detach(), (border,) * 4)
-        out: Tensor = _ThinConv.apply(x, self.weight, self.bias, None)
+        if border := self.weight.shape[2] // 2:
+            x = F.pad(x, (border,) * 4)
+        out: Tensor = _ThinConv.apply(channels_last(x), self.weight, self.bias, None)
         return out
+
+
+Pointwise = nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+
+def pointwise(
+    rank: int, in_channels: int, out_channels: int, bias: bool, groups: int, backend: str
+) -> Pointwise:
+    """A 1×1 convolution over `rank` spatial axes."""
+    if rank == 2:
+        return ThinConv2d(in_channels, out_channels, 1, bias, backend, groups=groups)
+    convolution = nn.Conv1d if rank == 1 else nn.Conv3d
+    return convolution(in_channels, out_channels, 1, groups=groups, bias=bias)
 
 
 class PoolingNetwork(nn.Module):
     """The paper's pooling network: 1×1 convolution, PReLU, 1×1 convolution."""
 
-    def __init__(self, channels: int, bias: bool = True, backend: str = "auto") -> None:
+    def __init__(
+        self,
+        channels: int,
+        bias: bool = True,
+        backend: str = "auto",
+        *,
+        groups: int = 1,
+        rank: int = 2,
+    ) -> None:
         super().__init__()
-        self.first = ThinConv2d(channels, channels, 1, bias, backend)
+        self.first = pointwise(rank, channels, channels, bias, groups, backend)
         self.activation = nn.PReLU()
-        self.second = ThinConv2d(channels, channels, 1, bias, backend)
+        self.second = pointwise(rank, channels, channels, bias, groups, backend)
+
+    def reset_parameters(self) -> None:
+        self.first.reset_parameters()
+        self.activation.reset_parameters()
+        self.second.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         x, second = self.first(x), self.second
         out: Tensor
         if (
-            can_bypass(self.activation, nn.PReLU)
-            and can_bypass(second, ThinConv2d)
+            isinstance(second, ThinConv2d)
             and second.takes_shortcut(x)
+            and second.weight.shape[2] == 1
+            and can_bypass(second, ThinConv2d)
+            and can_bypass(self.activation, nn.PReLU)
         ):
-            out = _ThinConv.apply(x, second.weight, second.bias, self.activation.weight)
+            slope = self.activation.weight
+            out = _ThinConv.apply(channels_last(x), second.weight, second.bias, slope)
         else:
             out = second(self.activation(x))
         return out

@@ -18,32 +18,43 @@ def pool(maps, connectome, pool_size, outputs):
     return out / per_output, lambda grad: np.where(won, grad[:, output_of] / per_output, 0)
 
 
-def conv(x, weight, bias, connectome, pool_size, outputs, stride, sides, dilation):
-    """The result, and a function from its gradient to those of the input, weight and bias."""
-    top, bottom, left, right = sides
-    padded = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
+NUMPY_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def conv(x, weight, bias, connectome, pool_size, outputs, stride, sides, dilation, mode="zeros"):
+    """The result, and a function from its gradient to those of the input, weight and bias.
+
+    It takes any number of spatial axes. `sides` is the padding before and after each.
+    """
     count, _, *kernel = weight.shape
     filters = count // x.shape[1]
-    repeated = padded.repeat(filters, axis=1)
+    per_map = (count, *[1] * len(kernel))
+    all_but_maps = (0, *range(2, x.ndim))
+
+    # Number the pixels from 1, and pad the numbers. Zero stands for a padding zero.
+    numbers = np.arange(1, x.size + 1).reshape(x.shape)
+    widths = [(0, 0), (0, 0), *zip(sides[::2], sides[1::2], strict=True)]
+    sources = np.pad(numbers, widths, NUMPY_MODES[mode]).repeat(filters, axis=1)
+    repeated = np.append(0, x)[sources]
 
     def under(axis, tap):
-        last_start = padded.shape[2 + axis] - dilation[axis] * (kernel[axis] - 1)
+        last_start = repeated.shape[2 + axis] - dilation[axis] * (kernel[axis] - 1)
         return slice(tap * dilation[axis], tap * dilation[axis] + last_start, stride[axis])
 
-    taps = {(ky, kx): (..., under(0, ky), under(1, kx)) for ky, kx in np.ndindex(*kernel)}
-    maps = sum(weight[:, 0, ky, kx, None, None] * repeated[at] for (ky, kx), at in taps.items())
+    windows = {tap: (..., *map(under, range(len(kernel)), tap)) for tap in np.ndindex(*kernel)}
+    values = {tap: weight[:, 0, *tap].reshape(per_map) for tap in windows}
+    maps = sum(values[tap] * repeated[window] for tap, window in windows.items())
     if bias is not None:
-        maps = maps + bias[:, None, None]
+        maps = maps + bias.reshape(per_map)
     out, to_maps = pool(maps, connectome, pool_size, outputs)
 
     def gradients(grad):
         maps_grad = to_maps(grad)
         repeated_grad, weight_grad = np.zeros_like(repeated), np.zeros_like(weight)
-        for (ky, kx), at in taps.items():
-            weight_grad[:, 0, ky, kx] = (maps_grad * repeated[at]).sum(axis=(0, 2, 3))
-            repeated_grad[at] += maps_grad * weight[:, 0, ky, kx, None, None]
-        padded_grad = repeated_grad.reshape(*x.shape[:2], filters, *padded.shape[2:]).sum(axis=2)
-        x_grad = padded_grad[..., top : top + x.shape[2], left : left + x.shape[3]]
-        return x_grad, weight_grad, maps_grad.sum(axis=(0, 2, 3))
+        for tap, window in windows.items():
+            weight_grad[:, 0, *tap] = (maps_grad * repeated[window]).sum(axis=all_but_maps)
+            repeated_grad[window] += maps_grad * values[tap]
+        by_number = np.bincount(sources.ravel(), repeated_grad.ravel(), minlength=x.size + 1)
+        return by_number[1:].reshape(x.shape), weight_grad, maps_grad.sum(axis=all_but_maps)
 
     return out, gradients

@@ -51,8 +51,17 @@ def cases(draw):
     )
     outputs = divisor(channels * filters // pool_size)
     return Case(
-        *(draw(st.integers(0, 19)), channels, filters, pool_size, outputs, size, kernel),
-        *(stride, padding, dilation, draw(st.booleans())),
+        batch=draw(st.integers(0, 19)),
+        channels=channels,
+        filters=filters,
+        pool_size=pool_size,
+        outputs=outputs,
+        size=size,
+        kernel=kernel,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        bias=draw(st.booleans()),
     )
 
 
@@ -96,6 +105,22 @@ def test_layouts(target, name, arrange, check):
 @pytest.mark.parametrize("size", [(4, 4), (3, 5)])
 def test_half_precision(target, dtype, size, check):
     check(Case(size=size), target, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_results_are_rounded_once(fused, dtype):
+    """On real numbers, whose sums a narrow type cannot hold."""
+    case = Case(batch=9, size=(12, 13))
+    *floats, connectome = conv_inputs(case)
+    floats = [torch.randn(t.shape).to(fused.device, dtype).requires_grad_() for t in floats]
+    out = run_conv(case, *floats, connectome, fused.backend)
+    grad = torch.randn_like(out)
+    expected, gradients = expected_conv(case, *floats, connectome)
+    actual = out, *torch.autograd.grad(out, floats, grad)
+    half_a_step = torch.finfo(dtype).eps / 2
+    for ours, theirs in zip(actual, (expected, *gradients(as_array(grad))), strict=True):
+        assert ours.dtype == dtype
+        np.testing.assert_allclose(as_array(ours), theirs, rtol=half_a_step, atol=2e-5)
 
 
 def test_half_precision_sums_in_float32(fused):

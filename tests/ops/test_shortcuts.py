@@ -21,7 +21,7 @@ def assert_matches_torch(layer, x, input_gradient=True):
     twin, results = copy.deepcopy(layer).double(), []
     for module, inputs in (layer, x), (twin, x.double()):
         out = module(inputs.requires_grad_(input_gradient))
-        wanted = [*module.parameters(), *[inputs] * input_gradient]
+        wanted = [*module.parameters(), inputs] if input_gradient else list(module.parameters())
         grad = torch.linspace(-9, 9, out.numel()).cos().view(out.shape).to(out)
         results.append([out, *torch.autograd.grad(out, wanted, grad), *module.buffers()])
         assert type(out.grad_fn).__name__.startswith("_") == (module is layer)
