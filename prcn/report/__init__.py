@@ -1,16 +1,15 @@
-"""report: turns run folders into Markdown, plots and one self-contained HTML page."""
+"""report: turns run folders into tables and plots, as Markdown, HTML, CSV and LaTeX."""
 
-import base64
-import html
 import json
+import re
 from pathlib import Path
-
-from tabulate import tabulate
+from typing import Any
 
 from ..commands import parser_for
+from ..tables import write_csv
 from ..writing import write_text
-from . import plots, tables
-from .groups import pool
+from . import curves, latex, pages, plots, tables
+from .groups import Group, pool
 from .runs import Run, read_runs
 
 _METHOD = (
@@ -18,53 +17,40 @@ _METHOD = (
     "in points of test accuracy, with Welch's 95% interval. Multiply-adds are for one image; "
     "seconds are of training, on whatever machine ran it."
 )
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
-div { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .7rem; border-bottom: 1px solid #ddd; text-align: right }
-th:first-child, td:first-child, .left-out :is(th, td) { text-align: left }
-td:not(:first-child) { white-space: nowrap }
-.left-out td { white-space: normal }
-figure { margin: 2rem 0 }
-img { max-width: min(100%, 50rem); max-height: 90rem }
-"""
-_LEFT_OUT = "Runs left out"
+_PLOTS = (
+    plots.accuracies,
+    plots.errors_by_level,
+    curves.by_test_range,
+    curves.by_train_size,
+    plots.heat_maps,
+)
 
 
 def _left_out(runs: list[Run], repeats: list[Run]) -> tables.Table:
     rows = [
-        {"run": r["name"], "status": r["status"], "why": r["why"]}
-        for r in runs
-        if r["status"] != "finished"
+        {"run": run["name"], "status": run["status"], "why": run["why"]}
+        for run in runs
+        if run["status"] != "finished"
     ]
     why = "another run has the same settings and seed"
     return rows + [{"run": run["name"], "status": "repeat", "why": why} for run in repeats]
 
 
-def _markdown(sections: dict[str, tables.Table], pictures: list[plots.Plot]) -> str:
-    parts = ["# prcn report", _METHOD]
-    for title, table in sections.items():
-        parts += [f"## {tables.as_text(title)}", tables.markdown(table)]
-    parts += [f"![]({path.name})\n\n{tables.as_text(caption)}" for caption, path in pictures]
-    return "\n\n".join(parts) + "\n"
+def _table_files(titles: list[str]) -> dict[str, Path]:
+    """By the title, so that a paper's \\input stays right when more tasks are added."""
+    files: dict[str, Path] = {}
+    for title in titles:
+        stem = re.sub(r"[^a-z0-9]+", "-", title.lower())[:120].strip("-") or "table"
+        path, number = Path("tables", f"{stem}.tex"), 1
+        while path in files.values():
+            number += 1
+            path = Path("tables", f"{stem}--{number}.tex")
+        files[title] = path
+    return files
 
 
-def _page(sections: dict[str, tables.Table], pictures: list[plots.Plot]) -> str:
-    parts = ['<!doctype html><html lang="en"><meta charset="utf-8"><title>prcn report</title>']
-    parts += ['<meta name="viewport" content="width=device-width">', f"<style>{_STYLE}</style>"]
-    parts += [f"<h1>prcn report</h1><p>{_METHOD}</p>"]
-    for title, table in sections.items():
-        cells = tabulate(table, headers="keys", tablefmt="html", disable_numparse=True)  # escapes
-        kind = "left-out" if title == _LEFT_OUT else "results"
-        parts.append(f'<h2>{html.escape(title)}</h2><div class="{kind}">{cells}</div>')
-    for caption, path in pictures:
-        data, text = base64.b64encode(path.read_bytes()).decode(), html.escape(caption)
-        parts.append(
-            f'<figure><img alt="{text}" src="data:image/png;base64,{data}">'
-            f"<figcaption>{text}</figcaption></figure>"
-        )
-    return "\n".join(parts) + "\n"
+def _method(groups: list[Group]) -> str:
+    return " ".join([_METHOD, *plots.notes_on_g(groups)])
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -77,23 +63,25 @@ def run(command: str, arguments: list[str]) -> None:
         "--baseline", help="part of a model's name; default: each task's first ConvNet"
     )
     options = parser.parse_args(arguments)
-    runs, out = (
-        read_runs([source.expanduser() for source in options.sources]),
-        options.out.expanduser(),
-    )
+    runs = read_runs([source.expanduser() for source in options.sources])
+    out = options.out.expanduser()
+
     groups, repeats = pool(runs)
     sections = tables.by_task(groups, options.baseline)
+    numbers: dict[str, list[dict[str, Any]]] = tables.numbers_by_task(groups, options.baseline)
     if left_out := _left_out(runs, repeats):
-        sections[_LEFT_OUT] = left_out
-    pictures = [
-        plot
-        for draw in (plots.accuracies, plots.errors_by_level, plots.heat_maps)
-        for plot in draw(groups, out)
-    ]
-    write_text(out / "report.md", _markdown(sections, pictures))
-    write_text(out / "report.html", _page(sections, pictures))
-    write_text(
-        out / "runs.jsonl",
-        "".join(json.dumps(run) + "\n" for group in groups for run in group.runs),
-    )
-    print(_markdown(sections, []), f"Wrote {out / 'report.html'}", sep="\n")
+        sections[pages.LEFT_OUT] = numbers[pages.LEFT_OUT] = left_out
+    table_files = _table_files(list(sections))
+    for title, path in table_files.items():
+        write_text(out / path, latex.tabular(title, sections[title]))
+        write_csv(out / path.with_suffix(".csv"), numbers[title])
+
+    pictures = [plot for draw in _PLOTS for plot in draw(groups, out, (".png", ".pdf"))]
+    method = _method(groups)
+    write_text(out / "report.md", pages.markdown(method, sections, pictures))
+    write_text(out / "report.html", pages.web_page(method, sections, pictures))
+    write_text(out / "report.tex", latex.document(method, table_files, pictures))
+    rows = [json.dumps(run, default=str) + "\n" for group in groups for run in group.runs]
+    write_text(out / "runs.jsonl", "".join(rows))
+    print(pages.markdown(method, sections, pictures=[]))
+    print(f"Wrote {out / 'report.html'}, and the tables as CSV and LaTeX in {out / 'tables'}")

@@ -1,9 +1,9 @@
 """Pools runs that differ in their seed alone, and compares the pools."""
 
 import json
-import math
 import re
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +11,27 @@ from typing import Any
 
 from scipy import stats
 
+from ..recorded import TRANSFORMATIONS
 from . import paper
-from .runs import SWITCHED_OFF, Run
+from .runs import Run
+from .tasks import as_tested, own_test_ranges
 
-_STILL = {"data.rotation": 0.0, "data.shift": 0, "data.scale": 0.0, "data.flip": False}
-_TASK = ("data.protocol", "data.rotation", "data.shift")
-_MOST = 0.6  # above a half, so that of two recipes at least one is spelled out
+# A heading gives these whenever they are set, though all runs may share them.
+_ALWAYS_IN_HEADINGS = (
+    "data.protocol",
+    "data.rotation",
+    "data.shift",
+    "data.shear",
+    "data.train_size",
+    "data.test_noise",
+    "data.test_occlusion",
+    *(f"data.test_{name}" for name in TRANSFORMATIONS),
+)
+# A label leaves out a setting that this share of the groups have. It is above a half, so that of
+# two recipes at least one is spelled out.
+_USUAL_SHARE = 0.6
+_SECTION = re.compile(r"^(data|model|trainer|training)\.")
+_WHEN_UNSET = {"data.train_size": "all", "test_weights": "last"}
 
 
 @dataclass
@@ -28,10 +43,24 @@ class Group:
 
     @property
     def data_set(self) -> str:
-        return str(self.settings.get("data.class_path", "")).rpartition(".")[2]
+        return _data_set(self.settings)
 
     def percent(self, metric: str = "test_accuracy") -> list[float]:
-        return [100 * run[metric] for run in self.runs if metric in run]
+        return [100 * run[metric] for run in self.runs if run.get(metric) is not None]
+
+
+def _data_set(settings: dict[str, Any]) -> str:
+    return str(settings.get("data.class_path", "")).rpartition(".")[2]
+
+
+def _whole_floats_as_ints(settings: dict[str, Any]) -> dict[str, Any]:
+    """A range of 30 is one of 30.0. To Lightning's Trainer, 1 and 1.0 differ."""
+    whole = {
+        name: int(value)
+        for name, value in settings.items()
+        if isinstance(value, float) and value.is_integer() and not name.startswith("trainer.")
+    }
+    return settings | whole
 
 
 def partition(groups: list[Group], ignoring: Callable[[str], bool]) -> list[list[Group]]:
@@ -39,8 +68,18 @@ def partition(groups: list[Group], ignoring: Callable[[str], bool]) -> list[list
     parts = defaultdict(list)
     for group in groups:
         kept = {name: value for name, value in group.settings.items() if not ignoring(name)}
-        parts[json.dumps(kept, sort_keys=True)].append(group)
+        parts[json.dumps(_whole_floats_as_ints(kept), sort_keys=True, default=str)].append(group)
     return list(parts.values())
+
+
+def _in_words(name: str, value: Any) -> str:
+    if value is None:
+        value = _WHEN_UNSET.get(name, "off")
+    elif name.endswith(".class_path"):
+        value = value.rpartition(".")[2]
+    elif isinstance(value, float):
+        value = str(value).removesuffix(".0")
+    return f"{_SECTION.sub('', name).removesuffix('.class_path')}={value}"
 
 
 def differences(
@@ -59,8 +98,7 @@ def differences(
         value = group.settings.get(name)
         alike = sum(other.settings.get(name) == value for other in others)
         if alike < usual * len(others) or (value and name in always):
-            text = "off" if value is None else str(value).removesuffix(".0")
-            words.append(f"{name.partition('.')[2]}={text}")
+            words.append(_in_words(name, value))
     return words
 
 
@@ -73,65 +111,92 @@ def _is_data_setting(name: str) -> bool:
 
 
 def _is_recipe(name: str) -> bool:
+    if name.startswith(("optimizer.", "lr_scheduler.")):
+        return name.endswith(".class_path")
     return not is_data(name) and not name.startswith("model.backbone.")
 
 
-def _as_tested(settings: dict[str, Any]) -> dict[str, Any]:
-    """Files what only training images undergo with the recipe, since the test is the same."""
-    if settings.get("data.transform_test", True):
-        return settings
-    moved = {
-        name.replace("data.", "training."): value
-        for name, value in settings.items()
-        if name in _STILL or name in SWITCHED_OFF
-    }
-    kept = {name: value for name, value in settings.items() if name not in SWITCHED_OFF}
-    return kept | _STILL | {"data.transform_test": True} | {n: v for n, v in moved.items() if v}
+def _class_arguments(group: Group, others: list[Group], key: str) -> list[str]:
+    """An optimiser's or scheduler's, where they differ from others of the same class."""
+    class_path = group.settings.get(f"{key}.class_path")
+    same_class = [o for o in others if o.settings.get(f"{key}.class_path") == class_path]
+    return differences(group, same_class, lambda name: name.startswith(f"{key}."))
+
+
+def _model_label(group: Group, same_data_set: list[Group]) -> str:
+    beside_a_test_range = tuple(
+        f"training.{name}" for name in TRANSFORMATIONS if f"data.test_{name}" in group.settings
+    )
+    words = [paper.identify(group.settings)[1]]
+    words += differences(group, same_data_set, _is_recipe, _USUAL_SHARE, beside_a_test_range)
+    words += _class_arguments(group, same_data_set, "optimizer")
+    words += _class_arguments(group, same_data_set, "lr_scheduler")
+    return ", ".join(words)
+
+
+def _task_label(group: Group, same_data_set: list[Group]) -> str:
+    words = [f"{group.data_set} (JPEG copy)" if group.runs[0].get("jpeg_copy") else group.data_set]
+    words += differences(group, same_data_set, _is_data_setting, always=_ALWAYS_IN_HEADINGS)
+    # The fingerprint shows only where nothing else tells two copies of the data apart.
+    same_settings = [other for other in same_data_set if _data_of(other) == _data_of(group)]
+    words += differences(group, same_settings, lambda name: name == "data.fingerprint")
+    return ", ".join(words)
+
+
+def _data_of(group: Group) -> dict[str, Any]:
+    return {name: value for name, value in group.settings.items() if _is_data_setting(name)}
+
+
+def _padded(text: str) -> str:
+    """So that 4 sorts before 12."""
+    return re.sub(r"(?<![\d.])\d+", lambda number: number[0].zfill(9), text)
 
 
 def _order(group: Group) -> tuple[str, int, str]:
-    """By task, then as in the paper. Numbers are padded so that 4 comes before 12."""
-    task, model = (
-        re.sub(r"(?<![\d.])\d+", lambda m: m[0].zfill(9), s) for s in (group.task, group.model)
-    )
-    return task, paper.identify(group.settings)[0], model
+    """By task, then as in the paper."""
+    return _padded(group.task), paper.identify(group.settings)[0], _padded(group.model)
 
 
 def pool(runs: list[Run]) -> tuple[list[Group], list[Run]]:
     """The groups, and the runs that are left out because they repeat a seed."""
-    singles = [
-        Group(_as_tested(run["settings"]), [run]) for run in runs if run["status"] == "finished"
-    ]
+    by_data_set = defaultdict(list)
+    for run in runs:
+        if run["status"] == "finished":
+            by_data_set[_data_set(run["settings"])].append(run)
     groups, repeats = [], []
-    for alike in partition(singles, lambda name: False):
+    for own_runs in by_data_set.values():
+        own_groups, own_repeats = _pool_one_data_set(own_runs)
+        groups += own_groups
+        repeats += own_repeats
+    return sorted(groups, key=_order), repeats
+
+
+def _pool_one_data_set(runs: list[Run]) -> tuple[list[Group], list[Run]]:
+    own_ranges = own_test_ranges([run["settings"] for run in runs])
+    singles = [Group(as_tested(run["settings"], own_ranges), [run]) for run in runs]
+    groups, repeats = [], []
+    for alike in partition(singles, ignoring=lambda name: False):
         by_seed: dict[int, Run] = {}
-        for run in (single.runs[0] for single in alike):
-            if by_seed.setdefault(run["seed"], run) is not run:
+        for single in alike:
+            (run,) = single.runs
+            if run["seed"] in by_seed:
                 repeats.append(run)
+            else:
+                by_seed[run["seed"]] = run
         groups.append(Group(alike[0].settings, [by_seed[seed] for seed in sorted(by_seed)]))
     for group in groups:
-        kin = [other for other in groups if other.data_set == group.data_set]
-        group.model = ", ".join(
-            [paper.identify(group.settings)[1], *differences(group, kin, _is_recipe, _MOST)]
-        )
-        apart = differences(group, kin, _is_data_setting, always=_TASK)
-        twins = [other for other in kin if not differences(group, [other], _is_data_setting)]
-        apart += differences(group, twins, lambda name: name == "data.fingerprint")
-        copy = " (JPEG copy)" if group.runs[0].get("jpeg_copy") else ""
-        group.task = ", ".join([group.data_set + copy, *apart])
-    return sorted(groups, key=_order), repeats
+        group.model = _model_label(group, groups)
+        group.task = _task_label(group, groups)
+    return groups, repeats
 
 
 def difference(values: list[float], baseline: list[float]) -> tuple[float, float | None]:
     """Of the means, with the half-width of Welch's 95% interval if the runs allow one."""
     gap = statistics.mean(values) - statistics.mean(baseline)
-    if min(len(values), len(baseline)) < 2:
+    too_few = min(len(values), len(baseline)) < 2
+    if too_few or statistics.variance(values) == statistics.variance(baseline) == 0:
         return gap, None
-    parts = [
-        (statistics.variance(sample) / len(sample), len(sample)) for sample in (values, baseline)
-    ]
-    variance = sum(part for part, _ in parts)
-    if variance == 0:
-        return gap, None
-    freedom = variance**2 / sum(part**2 / (count - 1) for part, count in parts)
-    return gap, float(stats.t.ppf(0.975, freedom)) * math.sqrt(variance)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Precision loss")  # where one side's seeds all tie
+        interval = stats.ttest_ind(values, baseline, equal_var=False).confidence_interval()
+    return gap, float(interval.high - interval.low) / 2

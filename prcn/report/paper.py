@@ -2,12 +2,22 @@
 
 from typing import Any
 
+from ..recorded import CORRUPTIONS, TRANSFORMATIONS
+
 _B = {"widths": [12, 24, 48, 48], "hidden": [300, 200]}
 _C = {"widths": [12, 24, 48, 64, 128], "hidden": []}
 _RANDOM, _IDENTITY = {"connectome": "random"}, {"connectome": "identity"}
 _MNIST_PRC = {"G": 3, "pooling_net": True}
 _DENSE = {"growth": 12, "bottlenecks": 2}
 _FROM_THE_DATA = ("in_channels", "num_classes")
+_MEANING_OF_G = {
+    "MNISTPRC": "filters per channel pair",
+    "MNISTNPTN": "filters per channel pair",
+    "NPTN": "filters per channel pair",
+    "PRCNet": "filters per input channel",
+    "DenseNetPRC": "filters per input channel",
+    "Torchvision": "filters per input channel",
+}
 
 # Name, backbone class, its arguments, and the accuracy on ETH-80's random split.
 NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
@@ -32,21 +42,38 @@ NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
 ]
 
 
+def _is_the_papers_task(settings: dict[str, Any]) -> bool:
+    changes = [f"data.{name}" for name in ("train_size", *TRANSFORMATIONS)]
+    changes += [f"data.test_{name}" for name in TRANSFORMATIONS + CORRUPTIONS]
+    return (
+        settings.get("data.class_path") == "prcn.datamodules.ETH80"
+        and settings.get("data.protocol") == "random"
+        and not any(settings.get(name) for name in changes)
+    )
+
+
+def _backbone_class(settings: dict[str, Any]) -> str:
+    class_path = str(settings.get("model.backbone.class_path", "model"))
+    return class_path.removeprefix("prcn.lightning_modules.backbones.")
+
+
+def meaning_of_g(settings: dict[str, Any]) -> str | None:
+    """None for a backbone that has no G, or is not ours."""
+    return _MEANING_OF_G.get(_backbone_class(settings))
+
+
 def identify(settings: dict[str, Any]) -> tuple[int, str, float | None]:
     """A backbone's place in the paper's order, its name, and the paper's accuracy on this task."""
-    prefix = "model.backbone."
-    arguments = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
-    kind = arguments.pop("class_path").removeprefix("prcn.lightning_modules.backbones.")
-    arguments = {name: value for name, value in arguments.items() if name not in _FROM_THE_DATA}
-    task = [
-        settings.get(f"data.{name}") for name in ("class_path", "protocol", "rotation", "shift")
-    ]
-    is_the_papers_task = task == ["prcn.datamodules.ETH80", "random", 0, 0]
+    kind = _backbone_class(settings)
+    arguments = {
+        name.removeprefix("model.backbone."): value
+        for name, value in settings.items()
+        if name.startswith("model.backbone.")
+    }
+    for name in "class_path", *_FROM_THE_DATA:
+        arguments.pop(name, None)
     for place, (name, known_kind, known_arguments, accuracy) in enumerate(NETWORKS):
         if (kind, arguments) == (known_kind, known_arguments):
-            return (
-                place,
-                name,
-                accuracy if is_the_papers_task else None,
-            )
-    return len(NETWORKS), f"{kind}({', '.join(f'{k}={v}' for k, v in arguments.items())})", None
+            return place, name, accuracy if _is_the_papers_task(settings) else None
+    spelled_out = ", ".join(f"{name}={value}" for name, value in arguments.items())
+    return len(NETWORKS), f"{kind}({spelled_out})", None

@@ -2,111 +2,133 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ..errors import MissingFileError, SettingsError
+from ..errors import DivergedError, MissingFileError, SettingsError, UserError
+from ..recorded import INCIDENTAL, read_result, refuse_divergence
 from ..released import changed_trainer_settings, under_prcn
-from ..run_files import FAILURE, LOG, RESULT
-from ..settings import dotted
+from ..run_files import CHECKPOINTS, CONFIG, FAILURE, LOG, RESULT
+from ..settings import dotted, read_yaml
 
 Run = dict[str, Any]
 
-# They decide where and how a run is carried out or shown, not what it learns.
-_INCIDENTAL = {
-    *("seed_everything", "wandb", "model.compile", "model.backbone.backend"),
-    *("data.url", "data.max_memory_mb"),
-    *(
-        f"trainer.{name}"
-        for name in (
-            *("accelerator", "strategy", "devices", "num_nodes", "logger", "log_every_n_steps"),
-            *("enable_progress_bar", "enable_model_summary", "default_root_dir", "profiler"),
-        )
-    ),
-}
-
-
 # Left out at these values, so that a run pools with one whose config does not name them.
-SWITCHED_OFF = {"data.jitter": 0, "data.hue": 0, "data.repaint": 0, "data.border": "black"}
+SWITCHED_OFF: dict[str, Any] = {
+    "data.jitter": 0,
+    "data.hue": 0,
+    "data.repaint": 0,
+    "data.border": "black",
+    "data.shear": 0,
+    "data.test_noise": 0,
+    "data.test_occlusion": 0,
+    "model.freeze": [],
+    "test_weights": "last",
+}
+_NEEDED = ("test_accuracy", "seed", "epochs", "seconds")
+
+# A bundled class can be named through its package, or through the module that defines it.
+_DEFINING_MODULE = re.compile(
+    r"^(prcn\.lightning_modules\.backbones|prcn\.datamodules)"
+    r"\.(?:mnist|stack|densenet|torchvision_models|eth80|cifar10|image_folder|arrays)(\.\w+)$"
+)
 
 
-def _with_present_names(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: under_prcn(value) if name.endswith("class_path") else value
-        for name, value in settings.items()
-    }
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """With one name for each class, and without what makes no difference."""
+    kept = {}
+    for name, value in settings.items():
+        if name in INCIDENTAL or value is None or value == SWITCHED_OFF.get(name):
+            continue
+        if name.endswith("class_path"):
+            value = _DEFINING_MODULE.sub(r"\1\2", under_prcn(value))
+        kept[name] = value
+    return kept
 
 
-def _settings(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
-    trainer = result.pop("trainer_settings", None)
-    if trainer is None:
-        trainer = changed_trainer_settings(config.get("trainer", {}))
-    settings = {
-        name: value
-        for name, value in _with_present_names(dotted(config | {"trainer": trainer})).items()
-        if name not in _INCIDENTAL and value not in (None, SWITCHED_OFF.get(name))
-    }
+def _finished(name: str, config: dict[str, Any], result: dict[str, Any]) -> Run:
+    """The entries of the result that describe the run's settings move in with those."""
+    trainer = config.get("trainer") or {}
+    changed = result.pop("trainer_settings", None)
+    if changed is None:
+        changed = changed_trainer_settings(trainer)
+    settings = dotted(config | {"trainer": changed})
+    settings["trainer.max_epochs"] = trainer.get("max_epochs")
+    settings["trainer.processes"] = result.pop("processes", 1)
+    settings.pop("seed_everything", None)
     # A published data set is the same wherever it lies, but copies such as a lossy one are not.
     if fingerprint := result.pop("data_fingerprint", None):
         settings.pop("data.root", None)
         settings["data.fingerprint"] = fingerprint
-    return settings | {"trainer.processes": result.pop("processes", 1)}
+    return {"name": name, "status": "finished", "settings": settings} | result
+
+
+def _checked(run: Run) -> Run:
+    refuse_divergence(run)
+    for name in _NEEDED:
+        if not isinstance(run.get(name), int | float):
+            raise SettingsError(f"its result has no {name}")
+    return run | {"settings": _comparable(run["settings"])}
+
+
+def _left_out(name: str | Path, status: str, why: object) -> Run:
+    return {"name": str(name), "status": status, "why": str(why)}
 
 
 def _read_folder(folder: Path) -> Run:
-    if not (folder / RESULT).exists():
-        failed = (folder / FAILURE).exists()
-        why = (folder / FAILURE).read_text().strip() if failed else "it has no result yet"
-        return {"name": str(folder), "status": "failed" if failed else "unfinished", "why": why}
+    if (folder / RESULT).exists():
+        try:
+            run = _finished(folder.name, read_yaml(folder / CONFIG), read_result(folder))
+            return _checked(run)
+        except (UserError, OSError) as error:
+            return _left_out(folder, "failed", error)
+    if (folder / FAILURE).exists():
+        return _left_out(folder, "failed", (folder / FAILURE).read_text(errors="replace").strip())
+    return _left_out(folder, "unfinished", "it has no result yet")
+
+
+def _read_row(line: bytes) -> Run:
+    row = json.loads(line)
+    if row["status"] != "finished":
+        return _left_out(row["name"], row["status"], row["why"])
     try:
-        result = json.loads((folder / RESULT).read_bytes())
-        settings = _settings(yaml.safe_load((folder / "config.yaml").read_bytes()), result)
-        return {
-            "name": folder.name,
-            "status": "finished",
-            "settings": settings,
-            "test_accuracy": result["test_accuracy"],
-            **result,
-        }
-    except (OSError, ValueError, KeyError, AttributeError, yaml.YAMLError) as error:
-        return {
-            "name": str(folder),
-            "status": "failed",
-            "why": f"its files cannot be read: {error!r}",
-        }
+        return _checked(row)
+    except DivergedError as error:
+        return _left_out(row["name"], "failed", error)
 
 
 def _read_rows(path: Path) -> list[Run]:
     try:
-        rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-        for row in rows:
-            if row["status"] == "finished":
-                row["settings"] = _with_present_names(row["settings"])
-        return rows
-    except (ValueError, KeyError, TypeError) as error:
+        return [_read_row(line) for line in path.read_bytes().splitlines() if line.strip()]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SettingsError(f"{path} is not a runs.jsonl that `report` wrote ({error}).") from error
+
+
+def _run_folders(source: Path) -> list[Path]:
+    found = []
+    for parent, folders, files in os.walk(source):
+        folders.sort()
+        has_started = CONFIG in files and CHECKPOINTS in folders
+        if has_started or {RESULT, FAILURE, LOG} & set(files):
+            folders.clear()
+            found.append(Path(parent))
+    return found
 
 
 def read_runs(sources: list[Path]) -> list[Run]:
     runs, seen = [], set()
     for source in sources:
-        if source.is_file():
-            runs += _read_rows(source)
-        elif not source.is_dir():
+        if not source.exists():
             raise MissingFileError(
                 f"{source} does not exist. Give run folders, or folders that hold them."
             )
-        for parent, folders, files in os.walk(source):
-            folders.sort()
-            if {RESULT, FAILURE, LOG} & set(files) or (
-                "config.yaml" in files and "checkpoints" in folders
-            ):
-                folders.clear()
-                if Path(parent).resolve() not in seen:
-                    seen.add(Path(parent).resolve())
-                    runs.append(_read_folder(Path(parent)))
+        if source.is_file():
+            runs += _read_rows(source)
+        for folder in _run_folders(source):
+            if folder.resolve() not in seen:
+                seen.add(folder.resolve())
+                runs.append(_read_folder(folder))
     if not runs:
         raise MissingFileError(f"There are no runs in {', '.join(map(str, sources))}.")
     return runs
