@@ -2,12 +2,14 @@
 
 import os
 import warnings
+from types import ModuleType
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from . import cpu, cuda, tracing
+from .cuda import checked
 from .errors import BackendError, LayerError
 from .shapes import ConvShape
 
@@ -116,7 +118,9 @@ def choose(backend: str, device_type: str, dtype: torch.dtype, pool_size: int) -
         return "reference"
     if backend == "auto" and (tracing.is_transformed() or torch.compiler.is_exporting()):
         return "reference"
-    wanted = device_type if backend == "auto" else backend
+    wanted = backend
+    if backend == "auto":
+        wanted = "cuda" if device_type == cuda.DEVICE_TYPE else device_type
     reason = _why_not(wanted, device_type, dtype, pool_size)
     if reason is None:
         return wanted
@@ -128,6 +132,20 @@ def choose(backend: str, device_type: str, dtype: torch.dtype, pool_size: int) -
         advice = "Using the slower reference; backend='reference' chooses it without this warning."
         warnings.warn(f"{problem} {advice}", stacklevel=3)
     return "reference"
+
+
+def cuda_conv_kernels(may_fall_back: bool, shape: ConvShape, x: Tensor) -> ModuleType:
+    """Under `auto`, a CUDA kernel must first pass the self-check."""
+    return checked.for_conv(shape, x) if may_fall_back else cuda
+
+
+def pool_kernels(
+    backend: str, may_fall_back: bool, source: Tensor, maps: int, pool_size: int, outputs: int
+) -> FusedBackend:
+    """Likewise. `source` is the maps, or the gradient of the output."""
+    if backend == "cuda" and may_fall_back:
+        return checked.for_pool(source, maps, pool_size, outputs)
+    return FUSED[backend]
 
 
 def set_backend(model: nn.Module, backend: str) -> None:

@@ -1,8 +1,9 @@
 """Making and checking connectomes: the permutations that wire maps to pooling units."""
 
+import weakref
+
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from .errors import LayerError
 
@@ -14,7 +15,8 @@ NOT_A_PERMUTATION = (
 
 _INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _ANY_VERSION = -1
-_checked_versions = WeakTensorKeyDictionary()
+# By id, which is several times as quick as torch's weak dictionary. An entry ends with its tensor.
+_checked_versions: dict[int, tuple[int, weakref.ref[Tensor]]] = {}
 
 
 def make_connectome(kind: str | Tensor, maps: int, seed: int | None, groups: int = 1) -> Tensor:
@@ -71,8 +73,8 @@ def require_permutation(connectome: Tensor) -> None:
     if connectome.is_meta:
         return
     if not connectome.is_cpu:
-        version = 0 if connectome.is_inference() else connectome._version
-        if _checked_versions.get(connectome) in (version, _ANY_VERSION):
+        checked_version, _ = _checked_versions.get(id(connectome), (None, None))
+        if checked_version in (_ANY_VERSION, _version_of(connectome)):
             return
         if connectome.is_cuda and torch.cuda.is_current_stream_capturing():
             return
@@ -80,10 +82,19 @@ def require_permutation(connectome: Tensor) -> None:
     if not torch.equal(in_order, torch.arange(len(connectome), device="cpu")):
         raise LayerError(NOT_A_PERMUTATION)
     if not connectome.is_cpu:
-        _checked_versions[connectome] = version
+        _remember(connectome, _version_of(connectome))
 
 
 def mark_permanent(connectome: Tensor) -> None:
     """Spares a GPU tensor, known to be a permutation, all further checks."""
     if not connectome.is_cpu:
-        _checked_versions[connectome] = _ANY_VERSION
+        _remember(connectome, _ANY_VERSION)
+
+
+def _version_of(connectome: Tensor) -> int:
+    return 0 if connectome.is_inference() else connectome._version
+
+
+def _remember(connectome: Tensor, version: int) -> None:
+    key, versions = id(connectome), _checked_versions
+    versions[key] = version, weakref.ref(connectome, lambda _: versions.pop(key, None))

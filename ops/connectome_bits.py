@@ -5,6 +5,7 @@ one wiring keeps its zeros, in any precision. An average of two has the bits of 
 never a permutation, so it is refused.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,9 +30,18 @@ def encode(indices: Tensor) -> Tensor:
     return ((indices >> shifts) & 1).to(BITS_DTYPE)
 
 
+def _place_values(rows: int, device: torch.device) -> Tensor:
+    return 2 ** torch.arange(rows, device=device).unsqueeze(1)
+
+
+@functools.cache
+def _kept_place_values(rows: int, device: torch.device) -> Tensor:
+    # A copy from the host is complete when it returns, so any stream may read it.
+    return _place_values(rows, torch.device("cpu")).to(device)
+
+
 def decode(bits: Tensor) -> Tensor:
-    place_values = 2 ** torch.arange(bits.shape[0], device=bits.device).unsqueeze(1)
-    return (bits.bool() * place_values).sum(0)
+    return (bits.bool() * _place_values(bits.shape[0], bits.device)).sum(0)
 
 
 def write(bits: Tensor, indices: Tensor) -> None:
@@ -42,7 +52,7 @@ def write(bits: Tensor, indices: Tensor) -> None:
 def read(bits: Tensor) -> Tensor:
     """The indices, for one forward pass. The caller must not change them."""
     if tracing.is_plain_eager() and type(bits) is Tensor:
-        return _read_on_cpu(bits) if bits.is_cpu else _read_on_gpu(bits)
+        return _read_on_cpu(bits) if bits.is_cpu else _read_eagerly_on_gpu(bits)
     if bits.is_cuda and _is_compiled_to_run():
         return _read_on_gpu_operator(bits)
     return decode(bits)
@@ -59,9 +69,21 @@ def _read_on_cpu(bits: Tensor) -> Tensor:
     return indices
 
 
+def _read_eagerly_on_gpu(bits: Tensor) -> Tensor:
+    """With fewer launches. Nothing may be kept from a CUDA graph, which owns its memory."""
+    if bits.is_cuda and torch.cuda.is_current_stream_capturing():
+        return _read_on_gpu(bits)
+    return _checked_once(
+        bits, (bits.bool() * _kept_place_values(bits.shape[0], bits.device)).sum(0)
+    )
+
+
 def _read_on_gpu(bits: Tensor) -> Tensor:
+    return _checked_once(bits, decode(bits))
+
+
+def _checked_once(bits: Tensor, indices: Tensor) -> Tensor:
     """A check stalls the host, so a buffer gets only one, though DDP rewrites it at every step."""
-    indices = decode(bits)
     if bits not in _checked_on_gpu:
         require_permutation(indices)
         _checked_on_gpu[bits] = True

@@ -1,19 +1,87 @@
-"""`connectome_conv2d` as a torch operator: its kernels, fake kernels and autograd rule."""
+"""`connectome_conv2d` as a torch operator: its kernels, fake kernels and autograd rule.
+
+`run_directly` does the same without the operator, for calls that no tool of torch's watches.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from . import reference, tracing
-from .backends import FUSED
+from .backends import FUSED, cuda_conv_kernels
 from .connectome import require_permutation
-from .registration import define, differentiate, layout_of, one_per_argument
+from .cuda import Gradients
+from .registration import can_skip_dispatcher, define, differentiate, layout_of, one_per_argument
 from .shapes import ConvShape, conv_shape
+
+
+class Settings(NamedTuple):
+    shape: ConvShape
+    backend: str
+    channels_last: bool
+    may_fall_back: bool
+
+
+def _compute(
+    settings: Settings,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    keep_winners: bool,
+) -> tuple[Tensor, Tensor | None]:
+    shape, backend, channels_last, may_fall_back = settings
+    winners = None
+    if keep_winners:
+        winners = x.new_empty(FUSED[backend].conv_winner_count(shape), dtype=torch.uint8)
+    if shape.batch == 0:
+        require_permutation(connectome)
+        return _empty(x, shape.out_shape, channels_last), winners
+    kernels = cuda_conv_kernels(may_fall_back, shape, x) if backend == "cuda" else FUSED[backend]
+    out = kernels.conv_forward(
+        shape, x, weight, bias, connectome, winners, layout_of(channels_last)
+    )
+    return out if out.dtype is x.dtype else out.to(x.dtype), winners
+
+
+def _compute_gradients(
+    settings: Settings,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    connectome: Tensor,
+    winners: Tensor,
+    needs_input: bool,
+    needs_filters: bool,
+) -> Gradients:
+    """They may be float32 whatever the input's type, and may share their memory."""
+    shape, backend, channels_last, may_fall_back = settings
+    layout = layout_of(channels_last)
+    arguments = shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
+    if shape.batch == 0:
+        x_grad = _empty(x, x.shape, channels_last) if needs_input else None
+        rows = weight.new_zeros(shape.maps, shape.taps + 1) if needs_filters else None
+        weight_grad, bias_grad = _split(rows, shape)
+    elif backend == "cuda":
+        kernels = cuda_conv_kernels(may_fall_back, shape, x)
+        x_grad, weight_grad, bias_grad = kernels.conv_gradients(*arguments)
+    else:
+        x_grad, rows = FUSED[backend].conv_backward(*arguments)
+        weight_grad, bias_grad = _split(rows, shape)
+    return x_grad, weight_grad, bias_grad
+
+
+def _split(rows: Tensor | None, shape: ConvShape) -> tuple[Tensor | None, Tensor | None]:
+    """A row per map, its taps and then its bias, as the gradients of the weight and the bias."""
+    if rows is None:
+        return None, None
+    taps = torch.narrow_copy(rows, 1, 0, shape.taps).view(shape.maps, 1, *shape.kernel)
+    return taps, torch.select_copy(rows, 1, shape.taps)
 
 
 def _forward(
@@ -32,15 +100,9 @@ def _forward(
     may_fall_back: bool = False,
 ) -> tuple[Tensor, Tensor]:
     shape = conv_shape(x, weight, pool_size, outputs, stride, padding, dilation)
-    kernels, layout = FUSED[backend], layout_of(channels_last)
-    count = kernels.conv_winner_count(shape) if keep_winners else 0
-    winners = x.new_empty(count, dtype=torch.uint8)
-    if shape.batch == 0:
-        require_permutation(connectome)
-        return _empty(x, shape.out_shape, channels_last), winners
-    kept = winners if keep_winners else None
-    out = kernels.conv_forward(shape, x, weight, bias, connectome, kept, layout)
-    return out.to(x.dtype), winners
+    settings = Settings(shape, backend, channels_last, may_fall_back)
+    out, winners = _compute(settings, x, weight, bias, connectome, keep_winners)
+    return out, x.new_empty(0, dtype=torch.uint8) if winners is None else winners
 
 
 def _empty(like: Tensor, size: Sequence[int], channels_last: bool) -> Tensor:
@@ -83,30 +145,38 @@ def _backward(
     channels_last: bool,
     needs_input: bool,
     needs_filters: bool,
+    may_fall_back: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of the input, weight and bias. Those not needed come back empty."""
     shape = conv_shape(x, weight, pool_size, outputs, stride, padding, dilation)
-    x_grad, weight_grad, bias_grad = _fake_backward(
-        grad, x, weight, channels_last, needs_input and shape.batch == 0, needs_filters
+    settings = Settings(shape, backend, channels_last, may_fall_back)
+    x_grad, weight_grad, bias_grad = _compute_gradients(
+        settings, grad, x, weight, connectome, winners, needs_input, needs_filters
     )
-    if shape.batch == 0:
-        return x_grad, weight_grad.zero_(), bias_grad.zero_()
-    layout = layout_of(channels_last)
-    computed, filter_grads = FUSED[backend].conv_backward(
-        shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
+    return (
+        x.new_empty(0) if x_grad is None else x_grad.to(x.dtype),
+        weight.new_empty(0) if weight_grad is None else weight_grad.to(weight.dtype),
+        weight.new_empty(0) if bias_grad is None else bias_grad.to(weight.dtype, copy=True),
     )
-    if computed is not None:
-        x_grad = computed.to(x.dtype)
-    if filter_grads is not None:  # a row per map: its taps, then its bias
-        weight_grad.view(shape.maps, shape.taps).copy_(filter_grads[:, :-1])
-        bias_grad.copy_(filter_grads[:, -1])
-    return x_grad, weight_grad, bias_grad
 
 
 def _fake_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, *rest: Any
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    connectome: Tensor,
+    winners: Tensor,
+    pool_size: int,
+    outputs: int,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    backend: str,
+    channels_last: bool,
+    needs_input: bool,
+    needs_filters: bool,
+    may_fall_back: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    *_, channels_last, needs_input, needs_filters = rest
     return (
         _empty(x, x.shape, channels_last) if needs_input else x.new_empty(0),
         weight.new_empty(weight.shape if needs_filters else 0),
@@ -119,28 +189,69 @@ backward = define("connectome_conv2d_backward", _backward, _fake_backward)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, connectome, *ctx.settings, keep_winners, ctx.may_fall_back = inputs
+    x, weight, bias, connectome, *sizes, backend, channels_last, keep_winners, may_fall_back = (
+        inputs
+    )
     if not keep_winners:
         raise RuntimeError("A backward pass needs the winners: pass keep_winners=True.")
+    settings = Settings(conv_shape(x, weight, *sizes), backend, channels_last, may_fall_back)
+    _keep(ctx, settings, x, weight, bias, connectome, output[1])
+
+
+def _keep(
+    ctx: Any,
+    settings: Settings,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    winners: Tensor | None,
+) -> None:
+    ctx.settings = settings
     ctx.set_materialize_grads(False)
-    kept_bias = bias if ctx.may_fall_back else None  # only the reference needs it
-    ctx.save_for_backward(x, weight, kept_bias, connectome, output[1])
+    kept_bias = bias if settings.may_fall_back else None  # only the reference needs it
+    ctx.save_for_backward(x, weight, kept_bias, connectome, winners)
 
 
-def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return one_per_argument(ctx, [])
     x, weight, bias, connectome, winners = ctx.saved_tensors
+    shape, backend, channels_last, may_fall_back = ctx.settings
     needs_x, needs_weight, needs_bias = needs = ctx.needs_input_grad[:3]
-    if ctx.may_fall_back and tracing.backward_needs_torch(grad):
-        shape = conv_shape(x, weight, *ctx.settings[:5])
+    needs_filters, needs_torch = needs_weight or needs_bias, tracing.backward_needs_torch(grad)
+    if needs_torch and may_fall_back:
         function = partial(_on_the_reference, shape, connectome)
         return one_per_argument(
             ctx, tracing.recomputed_gradients(function, (x, weight, bias), needs, grad)
         )
-    needs_filters = needs_weight or needs_bias
-    grads = backward(grad, x, weight, connectome, winners, *ctx.settings, needs_x, needs_filters)
-    wanted = [tensor if needed else None for tensor, needed in zip(grads, needs, strict=True)]
+    if not needs_torch and can_skip_dispatcher(grad, x, weight):
+        x_grad, weight_grad, bias_grad = _compute_gradients(  # autograd converts their types
+            ctx.settings, grad, x, weight, connectome, winners, needs_x, needs_filters
+        )
+    else:
+        x_grad, weight_grad, bias_grad = backward(
+            grad,
+            x,
+            weight,
+            connectome,
+            winners,
+            shape.pool_size,
+            shape.outputs,
+            shape.stride,
+            shape.padding,
+            shape.dilation,
+            backend,
+            channels_last,
+            needs_x,
+            needs_filters,
+            may_fall_back,
+        )
+    wanted = (
+        x_grad if needs_x else None,
+        weight_grad if needs_weight else None,
+        bias_grad if needs_bias else None,
+    )
     return one_per_argument(ctx, wanted)
 
 
@@ -155,6 +266,37 @@ def _on_the_reference(
 
 
 differentiate(forward, _gradients, _save, backward)
+
+
+class ConnectomeConv2d(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        connectome: Tensor,
+        settings: Settings,
+    ) -> Tensor:
+        out, winners = _compute(settings, x, weight, bias, connectome, keep_winners=True)
+        _keep(ctx, settings, x, weight, bias, connectome, winners)
+        return out
+
+    backward = staticmethod(_gradients)
+
+
+def run_directly(
+    settings: Settings,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    needs_gradient: bool,
+) -> Tensor:
+    if needs_gradient:
+        out: Tensor = ConnectomeConv2d.apply(x, weight, bias, connectome, settings)
+        return out
+    return _compute(settings, x, weight, bias, connectome, keep_winners=False)[0]
 
 
 def _flops_of_one_pass(weight_shape: torch.Size, out_shape: torch.Size) -> int:
@@ -172,5 +314,5 @@ def _forward_flops(x: torch.Size, weight: torch.Size, *_: Any, out_shape: Any, *
 def _backward_flops(
     grad: torch.Size, x: torch.Size, weight: torch.Size, *rest: Any, **_: Any
 ) -> int:
-    needs_input, needs_filters = rest[-2:]
+    needs_input, needs_filters = rest[9:11]  # their places among the arguments of `_backward`
     return _flops_of_one_pass(weight, grad) * sum([needs_input, needs_filters])

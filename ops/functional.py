@@ -1,15 +1,29 @@
 """The two operations. They check their arguments, then hand over to a back end."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import backends, conv_operator, pool_operator, reference, tracing
 from .connectome import require_indices, require_permutation
 from .errors import LayerError
-from .shapes import Geometry, Size, Size2d, conv_shape, geometry_of, output_count, require_fit
+from .registration import can_skip_dispatcher
+from .shapes import (
+    ConvShape,
+    Geometry,
+    Size,
+    Size2d,
+    conv_shape,
+    geometry_of,
+    output_count,
+    require_fit,
+)
 
 _AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
 _KERNEL_AXES = {1: "k", 2: "kh, kw", 3: "kd, kh, kw"}
+_MOST_CHECKED_SHAPES = 1024
+_checked_shapes: dict[tuple[Any, ...], ConvShape] = {}
 
 
 def connectome_pool(
@@ -102,6 +116,10 @@ def connectome_conv(
     if torch._C._is_any_autocast_enabled():
         x, weight = autocast(x), autocast(weight)
         bias = None if bias is None else autocast(bias)
+    if rank == 2 and is_batched and can_skip_dispatcher(x, weight, bias, connectome):
+        sizes = pool_size, out_channels, stride, padding, dilation
+        if (direct := _run_directly(x, weight, bias, connectome, sizes, backend)) is not None:
+            return direct
     channels, outputs, geometry = _check_conv(
         rank, x, weight, bias, connectome, pool_size, out_channels, stride, padding, dilation
     )
@@ -131,6 +149,43 @@ def connectome_conv(
         out = _pool(maps, connectome, pool_size, outputs, chosen, may_fall_back)
     result: Tensor = out.squeeze(2) if rank == 1 else out
     return result if is_batched else result[0]
+
+
+def _run_directly(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    connectome: Tensor,
+    sizes: tuple[Any, ...],
+    backend: str,
+) -> Tensor | None:
+    """The usual call, with as little Python as it can have. `None` if no fused kernel takes it."""
+    dtype, device = x.dtype, x.device
+    all_that_is_checked = (
+        sizes,
+        (x.shape, dtype, device),
+        (weight.shape, weight.dtype, weight.device),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+        (connectome.shape, connectome.dtype),
+    )
+    try:
+        shape = _checked_shapes.get(all_that_is_checked)
+    except TypeError:  # a size is a list or an array
+        return None
+    if shape is None:
+        _, outputs, geometry = _check_conv(2, x, weight, bias, connectome, *sizes)
+        shape = conv_shape(x, weight, int(sizes[0]), int(outputs), *geometry)
+        if len(_checked_shapes) >= _MOST_CHECKED_SHAPES:
+            _checked_shapes.clear()
+        _checked_shapes[all_that_is_checked] = shape
+
+    chosen = backends.choose(backend, device.type, dtype, shape.pool_size)
+    if chosen == "reference" or not backends.FUSED[chosen].fuses(shape):
+        return None
+    may_fall_back = backends.may_fall_back(backend)
+    settings = conv_operator.Settings(shape, chosen, is_channels_last(x), may_fall_back)
+    indices, needs_gradient = _as_indices(connectome, x), _needs_gradient(x, weight, bias)
+    return conv_operator.run_directly(settings, x, weight, bias, indices, needs_gradient)
 
 
 def _fuses(
@@ -178,7 +233,11 @@ def is_channels_last(x: Tensor) -> bool:
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def _as_indices(connectome: Tensor, x: Tensor) -> Tensor:

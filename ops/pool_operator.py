@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import reference, tracing
-from .backends import FUSED
+from .backends import pool_kernels
 from .connectome import require_permutation
 from .registration import define, differentiate, one_per_argument
 
@@ -31,7 +31,8 @@ def _forward(
         return _fake_forward(x, connectome, pool_size, outputs, backend, keep_winners)
     winners = _new_winners(x, pool_size, keep_winners)
     kept = winners if keep_winners else None
-    return FUSED[backend].pool_forward(x, connectome, pool_size, outputs, kept).to(x.dtype), winners
+    kernels = pool_kernels(backend, may_fall_back, x, x.shape[1], pool_size, outputs)
+    return kernels.pool_forward(x, connectome, pool_size, outputs, kept).to(x.dtype), winners
 
 
 def _fake_forward(
@@ -47,12 +48,18 @@ def _fake_forward(
 
 
 def _backward(
-    grad: Tensor, connectome: Tensor, winners: Tensor, pool_size: int, backend: str
+    grad: Tensor,
+    connectome: Tensor,
+    winners: Tensor,
+    pool_size: int,
+    backend: str,
+    may_fall_back: bool = False,
 ) -> Tensor:
     if grad.numel() == 0:
         return _fake_backward(grad, connectome)
-    x_grad: Tensor = FUSED[backend].pool_backward(grad, connectome, pool_size, winners)
-    return x_grad.to(grad.dtype)
+    maps, outputs = connectome.shape[0], grad.shape[1]
+    kernels = pool_kernels(backend, may_fall_back, grad, maps, pool_size, outputs)
+    return kernels.pool_backward(grad, connectome, pool_size, winners).to(grad.dtype)
 
 
 def _fake_backward(grad: Tensor, connectome: Tensor, *_: Any) -> Tensor:
@@ -78,7 +85,7 @@ def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, .
     if ctx.may_fall_back and tracing.backward_needs_torch(grad):
         x_grad = reference.pool_backward(grad, connectome, ctx.pool_size, winners)
     else:
-        x_grad = backward(grad, connectome, winners, ctx.pool_size, ctx.backend)
+        x_grad = backward(grad, connectome, winners, ctx.pool_size, ctx.backend, ctx.may_fall_back)
     return one_per_argument(ctx, [x_grad])
 
 

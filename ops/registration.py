@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from . import tracing
 from .errors import BackendError
 
 # A copy of this package under another name gets operators of its own, so both can be imported.
 _PACKAGE = re.sub(r"\W", "_", __package__ or "")
 NAMESPACE = "prcn" if __package__ == "prcn.ops" else f"prcn_{_PACKAGE}"
 _library = torch.library.Library(NAMESPACE, "DEF")
+_PLAIN_TYPES = Tensor, nn.Parameter
 
 
 def define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -29,6 +31,19 @@ def differentiate(
 ) -> None:
     torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
     torch.library.register_autograd(backward_operator, refuse_second_derivative, lib=_library)
+
+
+def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
+    """True if torch's dispatcher would only pass the call on, at the cost of a small layer."""
+    if not tracing.is_plain_eager() or torch.overrides.has_torch_function(tensors):
+        return False
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        # The last two do not hold their values in their memory.
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor():
+            return False
+    return True
 
 
 def refuse_second_derivative(*_: Any) -> NoReturn:

@@ -12,6 +12,7 @@ from . import runtime
 from .runtime import Launch, Program
 
 DEVICE_TYPE = "cuda"
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, weight and bias
 
 _WARP = 32
 _POOL_THREADS = 128
@@ -59,6 +60,8 @@ def _conv_program(shape: ConvShape, dtype: torch.dtype) -> Program:
     (height, width), (out_h, out_w) = shape.size, shape.out_size
     kernel_h, kernel_w = shape.kernel
     rows = min((9, 8, 7, 4), key=lambda rows: _ceil_div(out_h, rows) * (rows + kernel_h - 1))
+    if out_h == 1:  # a signal
+        rows = 1
     return runtime.program(
         "conv",
         dtype,
@@ -102,6 +105,10 @@ class ConvPlan:
             shape.padding[0],
             shape.padding[2],
         )
+        # Sizes, strides and offsets in a row of the filter gradient's sums.
+        taps = shape.taps
+        self._weight_view = (shape.maps, 1, *shape.kernel), (taps, taps, shape.kernel[1], 1), 0
+        self._bias_view = (shape.maps,), (1,), shape.maps * taps
         self.forward = self._plan_forward()
         self.input_gradient = self._plan_input_gradient()
         self.filter_gradient = self._plan_filter_gradient()
@@ -155,7 +162,7 @@ class ConvPlan:
         connectome: Tensor,
         winners: Tensor | None,
     ) -> Tensor:
-        out = x.new_empty(self.shape.out_shape)
+        out = x.new_empty(*self.shape.out_shape)
         bias = None if bias is None else bias.contiguous()
         tensors = x.contiguous(), weight.contiguous(), bias, connectome, out, winners
         runtime.queue(x.device, (self.forward, tensors))
@@ -170,23 +177,26 @@ class ConvPlan:
         winners: Tensor,
         needs_input: bool = True,
         needs_filters: bool = True,
-    ) -> tuple[Tensor | None, Tensor | None]:
+    ) -> Gradients:
         shape, grad = self.shape, grad.contiguous()
         # Not cached: the connectome may be rewritten, and a CUDA graph must own what it reads.
         places = connectome.new_empty(shape.maps, dtype=torch.int32)
         launches: list[tuple[Launch, tuple[Tensor, ...]]] = [(self.invert, (connectome, places))]
         x_grad = sums = None
         if needs_input:
-            x_grad = x.new_empty(x.shape)
+            x_grad = x.new_empty(*x.shape)
             launches.append(
                 (self.input_gradient, (grad, weight.contiguous(), places, winners, x_grad))
             )
         if needs_filters:
             _, shares = self.filter_gradient.grid
-            sums = x.new_empty(shares, shape.maps, shape.taps + 1, dtype=torch.float32)
+            sums = x.new_empty(shares, shape.maps * (shape.taps + 1), dtype=torch.float32)
             launches.append((self.filter_gradient, (grad, x.contiguous(), places, winners, sums)))
         runtime.queue(x.device, *launches)
-        return x_grad, None if sums is None else sums.sum(0)
+        if sums is None:
+            return x_grad, None, None
+        total = sums.sum(0)
+        return x_grad, total.as_strided(*self._weight_view), total.as_strided(*self._bias_view)
 
 
 _cached_conv_plan = functools.lru_cache(maxsize=1024)(ConvPlan)
@@ -214,6 +224,26 @@ def conv_forward(
     return out.contiguous(memory_format=layout)
 
 
+def conv_gradients(
+    shape: ConvShape,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    connectome: Tensor,
+    winners: Tensor,
+    layout: torch.memory_format,
+    needs_input: bool,
+    needs_filters: bool,
+) -> Gradients:
+    """`conv_backward` with the weight's and the bias's gradients apart, which saves two copies."""
+    x_grad, weight_grad, bias_grad = conv_plan(shape, x.dtype).run_backward(
+        grad, x, weight, connectome, winners, needs_input, needs_filters
+    )
+    if x_grad is not None:
+        x_grad = x_grad.contiguous(memory_format=layout)
+    return x_grad, weight_grad, bias_grad
+
+
 def conv_backward(
     shape: ConvShape,
     grad: Tensor,
@@ -225,10 +255,12 @@ def conv_backward(
     needs_input: bool,
     needs_filters: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    x_grad, filter_grads = conv_plan(shape, x.dtype).run_backward(
-        grad, x, weight, connectome, winners, needs_input, needs_filters
+    x_grad, weight_grad, bias_grad = conv_gradients(
+        shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
     )
-    return None if x_grad is None else x_grad.contiguous(memory_format=layout), filter_grads
+    if weight_grad is None or bias_grad is None:
+        return x_grad, None
+    return x_grad, torch.column_stack([weight_grad.flatten(1), bias_grad])
 
 
 class PoolPlan:
@@ -268,12 +300,12 @@ class PoolPlan:
         )
 
     def run_forward(self, x: Tensor, connectome: Tensor, winners: Tensor | None) -> Tensor:
-        out = x.new_empty(self.out_size)
+        out = x.new_empty(*self.out_size)
         runtime.queue(x.device, (self.forward, (x.contiguous(), connectome, out, winners)))
         return out
 
     def run_backward(self, grad: Tensor, connectome: Tensor, winners: Tensor) -> Tensor:
-        x_grad = grad.new_empty(self.size)
+        x_grad = grad.new_empty(*self.size)
         runtime.queue(
             grad.device, (self.backward, (grad.contiguous(), connectome, winners, x_grad))
         )

@@ -6,17 +6,14 @@ The choice is made here, below torch's operators, where the sizes are known even
 import sys
 import warnings
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import BackendError
 from ..shapes import ConvShape
-from . import conv_plan, conv_winner_count, fuses, pool_plan, self_check, unfused
+from . import conv_plan, pool_plan, self_check, unfused
 from .runtime import Program
-
-__all__ = ["conv_winner_count", "fuses"]
 
 _FUSED = sys.modules[__package__]
 _passed: dict[tuple[Program, torch.device], bool] = {}
@@ -40,7 +37,7 @@ def _problem(program: Program, dtype: torch.dtype, device: torch.device) -> str 
         raise
     except BackendError as error:
         return str(error)
-    except RuntimeError as error:  # the driver's
+    except Exception as error:  # CuPy's errors share no base class
         return f"A kernel of {program.name}.cu did not run ({error}). Please report it."
     if difference is None:
         return None
@@ -53,7 +50,8 @@ def _problem(program: Program, dtype: torch.dtype, device: torch.device) -> str 
 
 def _kernels_for(program: Program, source: Tensor) -> ModuleType:
     key = program, source.device
-    if key not in _passed:
+    passed = _passed.get(key)
+    if passed is None:
         if _capturing(source.device):  # the check waits for the GPU, which a graph cannot
             warnings.warn(
                 "A CUDA graph is capturing a kernel that has not been checked yet, so it gets the "
@@ -62,31 +60,20 @@ def _kernels_for(program: Program, source: Tensor) -> ModuleType:
             )
             return unfused
         problem, has_warned = _problem(program, source.dtype, source.device), any_failed()
-        _passed[key] = problem is None
+        passed = _passed[key] = problem is None
         if problem and not has_warned:
             warnings.warn(
                 f"The cuda back end failed its self-check on {source.device}. {problem} Using the "
                 "slower reference; backend='reference' chooses it without this warning.",
                 stacklevel=2,
             )
-    return _FUSED if _passed[key] else unfused
+    return _FUSED if passed else unfused
 
 
-def conv_forward(shape: ConvShape, x: Tensor, *rest: Any) -> Any:
-    return _kernels_for(conv_plan(shape, x.dtype).program, x).conv_forward(shape, x, *rest)
+def for_conv(shape: ConvShape, x: Tensor) -> ModuleType:
+    """The module whose `conv_forward` and `conv_gradients` may run."""
+    return _kernels_for(conv_plan(shape, x.dtype).program, x)
 
 
-def conv_backward(shape: ConvShape, grad: Tensor, x: Tensor, *rest: Any) -> Any:
-    return _kernels_for(conv_plan(shape, x.dtype).program, x).conv_backward(shape, grad, x, *rest)
-
-
-def pool_forward(
-    x: Tensor, connectome: Tensor, pool_size: int, outputs: int, winners: Tensor | None
-) -> Any:
-    program = pool_plan(x, x.shape[1], pool_size, outputs).program
-    return _kernels_for(program, x).pool_forward(x, connectome, pool_size, outputs, winners)
-
-
-def pool_backward(grad: Tensor, connectome: Tensor, pool_size: int, winners: Tensor) -> Any:
-    program = pool_plan(grad, connectome.shape[0], pool_size, grad.shape[1]).program
-    return _kernels_for(program, grad).pool_backward(grad, connectome, pool_size, winners)
+def for_pool(source: Tensor, maps: int, pool_size: int, outputs: int) -> ModuleType:
+    return _kernels_for(pool_plan(source, maps, pool_size, outputs).program, source)

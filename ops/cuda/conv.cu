@@ -185,8 +185,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // A block sums the gradients of a few filters of one channel over its share of the columns, and
-// writes sums[share][map][TAPS + 1], the bias last. The host adds the shares: no atomics, one
-// order.
+// writes them to that share's row of `sums`: every map's taps, then every map's bias. Torch adds
+// the rows: no atomics, one order.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     conv_filter_gradient(const Element* __restrict__ grad, const Element* __restrict__ x,
                          const int* __restrict__ places, const u8* __restrict__ winners,
@@ -230,6 +230,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   if ((int)threadIdx.x >= count * (TAPS + 1)) return;
   float sum = 0;
   for (int thread = 0; thread < THREADS; thread++) sum += partial[threadIdx.x][thread];
-  sums[((i64)blockIdx.y * maps + first_map) * (TAPS + 1) + threadIdx.x] =
-      sum / (maps / pool_size / outputs);
+  const i64 map = first_map + threadIdx.x / (TAPS + 1);
+  const int tap = threadIdx.x % (TAPS + 1);
+  float* row = sums + (i64)blockIdx.y * maps * (TAPS + 1);
+  row[tap < TAPS ? map * TAPS + tap : (i64)maps * TAPS + map] = sum / (maps / pool_size / outputs);
 }

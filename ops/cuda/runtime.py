@@ -127,16 +127,23 @@ def integers(*sizes: int) -> tuple[Any, ...]:
     return tuple(map(numpy.int32, sizes))
 
 
-def pack(arguments: Sequence[Tensor | int | None]) -> tuple[Any, ...]:
-    """Tensors as pointers, and sizes as `integers`."""
+@functools.lru_cache(maxsize=4096)  # torch's allocator gives out the same addresses at each step
+def _pointer(address: int) -> Any:
     import numpy
 
+    return numpy.uint64(address)
+
+
+def pack(arguments: Sequence[Tensor | int | None]) -> tuple[Any, ...]:
+    """Tensors as pointers, and sizes as `integers`."""
     packed: list[Any] = []
     for value in arguments:
-        if isinstance(value, int):
+        if value is None:
+            packed.append(_pointer(0))
+        elif isinstance(value, int):
             packed += integers(value)
         else:
-            packed.append(numpy.uint64(0 if value is None else value.data_ptr()))
+            packed.append(_pointer(value.data_ptr()))
     return tuple(packed)
 
 

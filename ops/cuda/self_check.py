@@ -70,11 +70,11 @@ class _Case:
 
         saved = self.numbers(*shape.out_shape), x, weight, connectome, winners
         actual_grads = plan.run_backward(*self.copied(*saved))
-        expected_grads = unfused.conv_backward(
+        expected_grads = unfused.conv_gradients(
             shape, *saved, layout, needs_input=True, needs_filters=True
         )
-        yield "input gradient", actual_grads[0], expected_grads[0]
-        yield "filter gradient", actual_grads[1], expected_grads[1]
+        names = "input gradient", "weight gradient", "bias gradient"
+        yield from zip(names, actual_grads, expected_grads, strict=True)
 
     def pool(self, program: Program) -> Iterator[_Comparison]:
         batch, units, outputs, plane = 5, 6, 3, (8, 9) if program.macro("WIDE") else (7, 9)

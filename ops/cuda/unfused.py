@@ -11,6 +11,7 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 from .. import reference
 from ..connectome import require_permutation
 from ..shapes import ConvShape
+from . import Gradients
 
 
 def pool_forward(
@@ -24,13 +25,9 @@ def pool_forward(
 
 
 def pool_backward(grad: Tensor, connectome: Tensor, pool_size: int, winners: Tensor) -> Tensor:
-    batch, outputs, height, width = grad.shape
-    per_output = len(connectome) // pool_size // outputs
-    shares = (grad / per_output).repeat_interleave(per_output, dim=1).unsqueeze(2)
-    slots = torch.arange(pool_size, device=grad.device).view(-1, 1, 1)
-    won = winners.view(batch, -1, 1, height, width) == slots
-    wired = torch.where(won, shares, 0).flatten(1, 2)
-    return wired.index_select(1, connectome.argsort()).contiguous()
+    batch, _, height, width = grad.shape
+    slots = winners.view(batch, -1, height, width)
+    return reference.pool_backward(grad, connectome, pool_size, slots).contiguous()
 
 
 def conv_forward(
@@ -47,7 +44,7 @@ def conv_forward(
     return out.contiguous(memory_format=layout)
 
 
-def conv_backward(
+def conv_gradients(
     shape: ConvShape,
     grad: Tensor,
     x: Tensor,
@@ -57,16 +54,16 @@ def conv_backward(
     layout: torch.memory_format,
     needs_input: bool,
     needs_filters: bool,
-) -> tuple[Tensor | None, Tensor | None]:
+) -> Gradients:
     maps_grad = pool_backward(grad, connectome, shape.pool_size, winners)
     top, bottom, left, right = shape.padding
     padded = F.pad(x, (left, right, top, bottom))
-    x_grad = filter_grads = None
+    x_grad = weight_grad = bias_grad = None
     if needs_input:
         x_grad = conv2d_input(padded.shape, weight, maps_grad, groups=shape.channels)
         x_grad = x_grad[:, :, top : top + shape.size[0], left : left + shape.size[1]]
         x_grad = x_grad.clone(memory_format=layout)
     if needs_filters:
-        taps = conv2d_weight(padded, weight.shape, maps_grad, groups=shape.channels)
-        filter_grads = torch.cat([taps.flatten(1), maps_grad.sum((0, 2, 3))[:, None]], dim=1)
-    return x_grad, filter_grads
+        weight_grad = conv2d_weight(padded, weight.shape, maps_grad, groups=shape.channels)
+        weight_grad, bias_grad = weight_grad.contiguous(), maps_grad.sum((0, 2, 3))
+    return x_grad, weight_grad, bias_grad

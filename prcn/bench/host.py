@@ -6,20 +6,20 @@ runs as on a GPU: the checks, autograd, the plans, the allocations and the packi
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from .measure import Work
-from .workloads import BothPasses, module_of_prcn
+import prcn
 
-# MNIST's layers on one small image, so that the work which torch does on the CPU is negligible.
-HOST_SHAPES = {"mnist-1": (1, 1, 36, 2, 18, 5, 5), "mnist-2": (1, 18, 4, 2, 4, 5, 5)}
+from .measure import Work
+from .workloads import module_of_prcn
 
 
 def _idle_cupy() -> SimpleNamespace:
@@ -35,7 +35,22 @@ def _idle_cupy() -> SimpleNamespace:
 
 @dataclass
 class WithoutLaunches:
-    passes: BothPasses
+    """Both passes on one small image, so that what torch computes on the CPU is negligible."""
+
+    whole_layer: bool  # and not only `connectome_conv2d`
+
+    def _both_passes(self) -> Work:
+        layer = prcn.PRCConv2d(4, 2, 5, padding=2, G=6, CMP=3, backend="cuda")
+        x, grad = torch.randn(1, 4, 5, 5, requires_grad=True), torch.randn(1, 2, 5, 5)
+        assert layer.bias is not None
+        inputs = x, layer.weight, layer.bias
+        forward: Callable[[], Tensor] = partial(layer, x)
+        if not self.whole_layer:
+            connectome = layer.connectome.clone()
+            forward = partial(
+                prcn.connectome_conv2d, *inputs, connectome, 3, 2, padding=2, backend="cuda"
+            )
+        return lambda: torch.autograd.grad(forward(), inputs, grad)
 
     @contextmanager
     def prepared(self) -> Iterator[tuple[Work, tuple[Tensor, ...]]]:
@@ -50,4 +65,4 @@ class WithoutLaunches:
                 (Tensor, "is_cpu", False),  # so that a connectome is checked once, as on a GPU
             ]:
                 patches.enter_context(patch.object(owner, name, value))
-            yield self.passes.run, ()
+            yield self._both_passes(), ()  # no kernel runs, so there are no values

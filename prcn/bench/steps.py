@@ -72,12 +72,13 @@ class PlainLayer(nn.Module):
     def __init__(self, layer: PRCConv2d) -> None:
         super().__init__()
         self.layer = layer
+        self.connectome = nn.Buffer(layer.connectome.clone())  # the layer decodes it at each read
         self.rest = nn.Sequential(*(m for m in (layer.mix, layer.pooling_net) if m is not None))
 
     def forward(self, x: Tensor) -> Tensor:
         layer = self.layer
         pooled = contenders.plain(
-            x, layer.weight, layer.bias, layer.connectome, layer.CMP, layer.pooled_channels
+            x, layer.weight, layer.bias, self.connectome, layer.CMP, layer.pooled_channels
         )
         out: Tensor = self.rest(pooled)
         return out

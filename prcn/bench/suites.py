@@ -7,7 +7,7 @@ import torch
 
 from . import against, epoch, operation, resnet, steps
 from .contenders import AWKWARD_SHAPES, SHAPES, Shape
-from .host import HOST_SHAPES, WithoutLaunches
+from .host import WithoutLaunches
 from .records import Row
 from .workloads import Workload
 
@@ -75,6 +75,5 @@ class Suites:
                 for case, step in resnet.converted_steps(device):
                     yield "converted ResNet-18", case, step
             case "host":
-                for name, sizes in HOST_SHAPES.items():
-                    passes = operation.Problem(Shape(*sizes), device).portable("cuda")
-                    yield "CUDA host time", name, WithoutLaunches(passes)
+                yield "CUDA host time", "the operation", WithoutLaunches(whole_layer=False)
+                yield "CUDA host time", "a PRCConv2d", WithoutLaunches(whole_layer=True)

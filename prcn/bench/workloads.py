@@ -72,13 +72,17 @@ class BothPasses:
     grad: Tensor
     backend: str
 
-    def run(self) -> tuple[Tensor, ...]:
-        out = prcn.connectome_conv2d(*self.inputs, *self.settings, backend=self.backend)
-        return out, *torch.autograd.grad(out, self.inputs, self.grad)
-
     @contextmanager
     def prepared(self) -> Iterator[tuple[Work, tuple[Tensor, ...]]]:
-        yield self.run, tuple(tensor.detach() for tensor in self.run())
+        forward = partial(
+            prcn.connectome_conv2d, *self.inputs, *self.settings, backend=self.backend
+        )
+
+        def run() -> tuple[Tensor, ...]:
+            out = forward()
+            return out, *torch.autograd.grad(out, self.inputs, self.grad)
+
+        yield run, tuple(tensor.detach() for tensor in run())
 
 
 @dataclass

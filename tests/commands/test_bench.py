@@ -6,11 +6,13 @@ import subprocess
 
 import pytest
 import torch
+from prcn.ops.cuda import runtime
 
 from prcn.bench import (
     against,
     contenders,
     epoch,
+    host,
     measure,
     operation,
     parse_shape,
@@ -106,6 +108,22 @@ def test_the_replays_suite_with_a_stand_in_for_graphs(monkeypatch):
     header = {"suite": "replays", "hardware": "", "torch": "", "commit": None, "rounds": 2}
     tables = present.markdown(header | {"results": results})
     assert "pooling kernel" in tables and "PRC, plain" in tables
+
+
+@pytest.mark.parametrize("whole_layer", [False, True])
+def test_the_host_suite_reaches_every_launch_and_undoes_its_stand_ins(monkeypatch, whole_layer):
+    launched, queue = [], runtime.queue
+
+    def recording(device, *launches):
+        launched.extend(launch.name for launch, _ in launches)
+        queue(device, *launches)
+
+    monkeypatch.setattr(runtime, "queue", recording)
+    monkeypatch.setattr(runtime, "_kernel", runtime._kernel.__wrapped__)  # keep no idle kernel
+    with host.WithoutLaunches(whole_layer).prepared() as (work, _):
+        work()
+    assert launched == ["conv_forward", "invert", "conv_input_gradient", "conv_filter_gradient"]
+    assert torch.ones(1).is_cpu
 
 
 @pytest.fixture

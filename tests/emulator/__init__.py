@@ -134,7 +134,7 @@ def emulated_cuda():
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
-        patch.setattr(runtime, "torch", types.SimpleNamespace(cuda=streams))
+        patch.setattr(runtime, "torch", types.SimpleNamespace(cuda=streams, version=torch.version))
         patch.setattr(runtime, "pack", pack)
         patch.setattr(runtime, "why_unavailable", lambda: None)
         patch.setattr(runtime, "_kernel", functools.cache(runtime._kernel.__wrapped__))

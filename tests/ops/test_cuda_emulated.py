@@ -31,6 +31,7 @@ def compile_with_nvrtc(program, architecture):
     _, handle = nvrtc.nvrtcCreateProgram(program.source().encode(), b"kernel.cu", 0, [], [])
     options = [b"--std=c++17", b"-ftz=true", f"-arch=sm_{architecture}".encode()]
     options += [
+        b"--device-as-default-execution-space",  # CuPy adds this and -ftz
         b"--ptxas-options=--warn-on-local-memory-usage",
         b"--ptxas-options=--warn-on-spills",
     ]
@@ -55,6 +56,10 @@ def test_nvrtc_compiles_every_kernel_with_nothing_in_local_memory(dtype, archite
 @pytest.mark.parametrize("kernel", [5, 7])
 def test_nvrtc_compiles_the_larger_kernels(kernel):
     compile_with_nvrtc(conv_program(torch.float32, kernel, 9), 90)
+
+
+def test_nvrtc_compiles_strips_of_one_row():
+    compile_with_nvrtc(conv_program(torch.float32, 3, 1), 90)
 
 
 def test_nvrtc_compiles_64_bit_thread_numbers():

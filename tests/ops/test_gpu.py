@@ -1,8 +1,14 @@
 """What only a GPU can show. `make gpu-check` runs these with the shared cases."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from prcn.ops import PRCConv2d, connectome_pool
+from prcn.ops.cuda import checked
+
+from tests.fixtures import ROOT
 
 pytestmark = pytest.mark.gpu
 
@@ -16,6 +22,44 @@ def step(layer, x):
     x = x.detach().requires_grad_()
     out = layer(x)
     return out.detach(), *torch.autograd.grad(out, (x, layer.weight, layer.bias), out.detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_self_check_passes_and_draws_no_random_number(layer, dtype, monkeypatch):
+    monkeypatch.setattr(checked, "_passed", {})
+    layer.backend, x = "auto", torch.randn(4, 8, 16, 16, device="cuda", dtype=dtype)
+    states = torch.get_rng_state(), torch.cuda.get_rng_state()
+    step(layer.to(dtype), x)
+    assert list(checked._passed.values()) == [True]
+    torch.testing.assert_close((torch.get_rng_state(), torch.cuda.get_rng_state()), states)
+
+
+def test_an_unchecked_kernel_stays_out_of_a_graph(layer, monkeypatch):
+    x, graph = torch.randn(4, 8, 16, 16, device="cuda"), torch.cuda.CUDAGraph()
+    monkeypatch.setattr(checked, "_passed", {})
+    with torch.no_grad():
+        layer.backend = "reference"
+        expected = layer(x)
+        layer.backend = "auto"
+        with pytest.warns(UserWarning, match="capturing"), torch.cuda.graph(graph):
+            captured = layer(x)
+    graph.replay()
+    torch.testing.assert_close(captured, expected, rtol=1e-2, atol=1e-2)
+    assert not checked._passed
+
+
+def test_no_context_is_opened_on_a_gpu_that_is_not_used():
+    script = """
+import torch
+from prcn.ops import PRCConv2d, cuda
+assert cuda.why_unavailable() is None
+assert not torch._C._cuda_hasPrimaryContext(0)
+if torch.cuda.device_count() > 1:
+    torch.cuda.set_device(1)
+    PRCConv2d(2, 2, 3, G=2, CMP=2).cuda()(torch.ones(1, 2, 5, 5, device="cuda")).sum().backward()
+    assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def test_side_stream(layer):
@@ -51,7 +95,7 @@ def test_a_step_does_not_wait_for_the_gpu(layer):
     step(layer, x)
     torch.cuda.synchronize()
     torch.cuda._sleep(2_000_000_000)
-    layer.connectome.copy_(layer.connectome.clone())  # as DDP does
+    layer.connectome_bits.copy_(layer.connectome_bits.clone())  # as DDP does
     step(layer, x)
     assert not torch.cuda.current_stream().query()
 
