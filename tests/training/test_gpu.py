@@ -6,13 +6,14 @@ from lightning import Callback, Trainer
 from prcn.datamodules import MNIST
 from prcn.lightning_modules import Classifier
 from prcn.lightning_modules.backbones import MNISTPRC
+from prcn.ops.cuda import checked
 
 from tests.fixtures import write_mnist
 
 
-def train(tmp_path, device, precision="32-true", compile=False, callbacks=()):
+def train(tmp_path, device, precision="32-true", compile=False, callbacks=(), backend=None):
     data = MNIST(write_mnist(tmp_path, train=1280, test=200), rotation=5)
-    model = Classifier(MNISTPRC(backend=device), compile=compile)
+    model = Classifier(MNISTPRC(backend=backend or device), compile=compile)
     trainer = Trainer(
         accelerator=device,
         devices=1,
@@ -36,6 +37,14 @@ def test_the_run_learns_on_the_cpu(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"precision": "16-mixed"}, {"compile": True}], ids=str)
 def test_the_run_learns_on_a_gpu(tmp_path, options):
     assert train(tmp_path, "cuda", **options) > 0.7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", [False, True])
+def test_auto_checks_the_kernels_and_keeps_them(tmp_path, monkeypatch, compile):
+    monkeypatch.setattr(checked, "_passed", {})
+    assert train(tmp_path, "cuda", compile=compile, backend="auto") > 0.7
+    assert checked._passed and not checked.any_failed()
 
 
 class ForbidWaiting(Callback):
