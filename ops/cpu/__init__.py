@@ -1,5 +1,6 @@
 """The fused CPU back end. It computes in float32; half-precision tensors are converted."""
 
+import math
 from typing import cast
 
 import torch
@@ -11,6 +12,7 @@ from .build import LANES
 
 DEVICE_TYPE = "cpu"
 _LIBRARY = "connectome"
+_WINNER_SLACK = 16  # bytes: winners are read a whole `MaskRun` at a time
 
 
 def why_unavailable() -> str | None:
@@ -22,20 +24,43 @@ def fuses(shape: ConvShape) -> bool:
 
 
 def conv_winner_count(shape: ConvShape) -> int:
-    """One byte per unit and pixel, plus the idle lanes of a last, partial `Group` (lanes.h)."""
+    """The operator's room for winners: a byte per unit and pixel, idle lanes included."""
+    room = _vector_pixels(shape) * shape.units * LANES
+    return cast(int, torch.sym_max(room, winner_bytes(shape)))  # symbolic when compiling
+
+
+def winner_bytes(shape: ConvShape) -> int:
+    """What the kernels need of that room (winners.h)."""
+    bits = (int(shape.pool_size) - 1).bit_length()
+    return _vector_pixels(shape) * shape.units * bits * math.ceil(LANES / 8) + _WINNER_SLACK
+
+
+def _vector_pixels(shape: ConvShape) -> int:
+    """Counts a last, partial group as cut into bands of rows. No plan of blocks.h needs more."""
     left_over = shape.batch % LANES
     bands = LANES // torch.sym_max(left_over, 1)
     last_rows = torch.sym_min(left_over, 1) * ((shape.out_size[0] + bands - 1) // bands)
     rows = shape.batch // LANES * shape.out_size[0] + last_rows
-    return cast(int, rows) * shape.out_size[1] * shape.units * LANES  # symbolic when compiling
+    return cast(int, rows) * shape.out_size[1]
 
 
-def _conv_struct(shape: ConvShape) -> bytes:
-    top, _, left, right = shape.padding
+def _conv_struct(shape: ConvShape, layout: torch.memory_format) -> bytes:
+    """The `Conv` struct of conv.h."""
+    top, _, left, _ = shape.padding
     return integers(
-        *(shape.batch, shape.channels, shape.filters, shape.pool_size, shape.outputs),
-        *(*shape.kernel, *shape.stride, *shape.dilation, top, left),
-        *(left + shape.size[1] + right, *shape.out_size, torch.get_num_threads()),
+        shape.batch,
+        shape.channels,
+        shape.filters,
+        shape.pool_size,
+        shape.outputs,
+        *shape.kernel,
+        *shape.stride,
+        *shape.dilation,
+        top,
+        left,
+        *shape.out_size,
+        layout == torch.channels_last,
+        torch.get_num_threads(),
     )
 
 
@@ -52,7 +77,8 @@ def conv_forward(
     bias = None if bias is None else bias.float().contiguous()
     out = torch.empty(shape.out_shape, dtype=x.dtype, device=x.device, memory_format=layout)
     arguments = images(x), weight, bias, connectome, images(out), winners
-    call(_LIBRARY, "conv_forward", _conv_struct(shape), *arguments)
+    room = integers(0 if winners is None else winners.numel())
+    call(_LIBRARY, "conv_forward", _conv_struct(shape, layout), *arguments, room)
     return out
 
 
@@ -69,11 +95,10 @@ def conv_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     grad, x, weight = grad.float(), x.float(), weight.float().contiguous()
     x_grad = torch.zeros_like(x, memory_format=layout) if needs_input else None
-    groups = -(-shape.batch // LANES)
-    sums = x.new_empty(groups, shape.maps, shape.taps + 1) if needs_filters else None
+    sums = x.new_empty(shape.maps, shape.taps + 1) if needs_filters else None
     arguments = images(x), weight, connectome, images(grad), winners, images(x_grad), sums
-    call(_LIBRARY, "conv_backward", _conv_struct(shape), *arguments)
-    return x_grad, None if sums is None else sums.sum(0)
+    call(_LIBRARY, "conv_backward", _conv_struct(shape, layout), *arguments)
+    return x_grad, sums
 
 
 def _pool_struct(maps: Tensor, pool_size: int, outputs: int) -> bytes:

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 SOURCES = Path(__file__).parent
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 # Torch's level of the instruction set: lanes in a vector, and compiler flags. Named levels, unlike
 # -march=native, let machines with different CPUs share one cache.
@@ -75,7 +76,18 @@ def _compile(name: str, target: Path) -> None:
                 f"the compiler '{compiler}' could not build the kernel ({detail.strip()[-500:]})"
                 ". Install g++ (apt install g++), or set CXX to a C++17 compiler with OpenMP"
             ) from error
+        library = built.read_bytes()
+        built.write_bytes(library + hashlib.sha256(library).digest())  # loaders ignore the tail
         built.replace(target)
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a damaged library can kill the process, so each one ends with its own checksum."""
+    if not path.exists():
+        return False
+    content = path.read_bytes()
+    library, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
+    return hashlib.sha256(library).digest() == checksum
 
 
 @functools.cache
@@ -83,7 +95,7 @@ def load(name: str) -> ctypes.CDLL | BuildError:
     """The library, or why there is none. A failure is cached too, so it is not retried per call."""
     path = library_path(name)
     try:
-        if not path.exists():
+        if not _is_intact(path):
             _compile(name, path)
         return ctypes.CDLL(str(path))
     except BuildError as error:

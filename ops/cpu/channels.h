@@ -3,6 +3,7 @@
 #include "runtime.h"
 
 typedef float octet __attribute__((vector_size(32)));
+typedef float quad __attribute__((vector_size(16)));
 
 template <class V>
 constexpr int WIDTH = sizeof(V) / sizeof(float);

@@ -1,158 +1,101 @@
-// Expand, wire, max and mean in one pass. A map exists only as one tile, in registers.
+// The forward pass of the fused convolution, block by block.
 #pragma once
-#include "conv.h"
+#include "blocks.h"
+#include "forward_tile.h"
+#include "winners.h"
 
-constexpr i64 FORWARD_BLOCK_PIXELS = 4096 / LANES;
-
-struct Wire {
-  i64 plane;  // where the map's input channel starts in the packed block
-  const float* filter;
-  float bias;
-};
-
-// One unit over a block of rows.
-struct UnitBlock {
+// The tensors of one forward pass, which its threads share.
+struct Forward {
+  const Conv& s;
+  const Plan& plan;
+  const Images &x, &out;
+  const float *weight, *bias;
   const Wire* wires;
-  const vec* input;
-  vec* output;
-  uint8_t* winners;  // null when no backward pass follows
-  i64 rows;
-  Range live_rows;  // of the input
-  bool first_of_output;
+  Mask* winners;  // null when no backward pass follows
+  bool moderate_filters;
 };
 
-template <int KW, int TILE>
-__attribute__((noinline)) void pool_tile(const Conv& conv, const UnitBlock unit, i64 x) {
-  const Conv s = conv;  // a copy, which the byte stores below cannot alias
-  for (i64 y = 0; y < unit.rows; y++) {
-    const vec* corner = unit.input + y * s.stride_h * s.padded_w + x * s.stride_w;
-    // The unrolled code has only finite filters, so it can skip their rows that meet the padding.
-    i64 first_ky = 0, end_ky = s.kernel_h;
-    while (KW && first_ky + 1 < end_ky &&
-           y * s.stride_h + first_ky * s.dilation_h < unit.live_rows.begin)
-      first_ky++;
-    while (KW && first_ky + 1 < end_ky &&
-           y * s.stride_h + (end_ky - 1) * s.dilation_h >= unit.live_rows.end)
-      end_ky--;
-    vec best[TILE];
-    ivec winner[TILE];
-    for (int slot = 0; slot < s.pool_size; slot++) {
-      const Wire& wire = unit.wires[slot];
-      vec map[TILE];
-      UNROLL for (int t = 0; t < TILE; t++)
-        map[t] = splat(wire.bias);
-      i64 ky = first_ky;
-      do
-        add_filter_row<KW>(map, corner + wire.plane + ky * s.dilation_h * s.padded_w,
-                           wire.filter + ky * (KW ? KW : s.kernel_w), s.kernel_w, s.stride_w,
-                           s.dilation_w);
-      while (++ky < end_ky);
-      if (slot == 0) {
-        UNROLL for (int t = 0; t < TILE; t++)
-          best[t] = map[t], winner[t] = ivec{};
-        continue;
-      }
-      UNROLL for (int t = 0; t < TILE; t++) {
-        // The unrolled code is only given blocks that cannot produce a NaN.
-        ivec wins = KW ? map[t] > best[t] : beats(map[t], best[t]);
-        best[t] = wins ? map[t] : best[t];
-        ivec candidate = wins & slot;
-        winner[t] = candidate > winner[t] ? candidate : winner[t];
-      }
-    }
-    const i64 pixel = y * s.out_w + x;
-    vec* output = unit.output + pixel;
-    if (unit.first_of_output) {
-      UNROLL for (int t = 0; t < TILE; t++)
-        output[t] = best[t];
-    } else {
-      UNROLL for (int t = 0; t < TILE; t++)
-        output[t] += best[t];
-    }
-    if (unit.winners) {
-      UNROLL for (int t = 0; t < TILE; t++)
-        store_bytes(unit.winners + (pixel + t) * LANES, winner[t]);
-    }
-  }
-}
+// One thread's part of it.
+class ForwardWorker : Forward {
+  static constexpr i64 MAPS_IN_A_RUN = 64;
+  const i64 bits = winner_bits(s.pool_size), run_units = ceil_div(MAPS_IN_A_RUN, s.pool_size);
+  const i64 chunk = channel_chunk(s.outputs, plan.largest_block);
+  Buffer<vec> inputs{s.channels * (plan.largest_input | 1)};
+  Buffer<vec> outputs{chunk * (plan.largest_block | 1)};
+  Buffer<Mask> rises{run_units * (s.pool_size - 1) * plan.largest_block + MASK_RUN};
+  Buffer<Mask> encoded{run_units * bits * plan.largest_block + MASK_RUN};
+  Buffer<Footprint::Row> filter_rows{plan.most_rows};
 
-// True if every value is below 2^48 in size, so that no sum of their products overflows.
-inline bool is_moderate(const float* values, i64 count) {
-  int32_t largest = 0;
-#pragma omp simd reduction(max : largest)
-  for (i64 i = 0; i < count; i++) {
-    int32_t size = load<int32_t>(values + i) & 0x7fffffff;
-    largest = size > largest ? size : largest;
+  void keep_winners(const Block& block, Range units) {
+    const i64 pixels = block.pixels();
+    if (s.pool_size > 2)  // of two maps, the second wins where it rose
+      for (i64 i = 0; i < units.size(); i++)
+        encode_winners(rises + i * (s.pool_size - 1) * pixels, s.pool_size, bits, pixels,
+                       encoded + i * bits * pixels);
+    memcpy(winners + (block.first_pixel * s.units() + units.begin * pixels) * bits,
+           s.pool_size > 2 ? encoded : rises, units.size() * bits * pixels * sizeof(Mask));
   }
-  return largest < (127 + 48) << 23;
-}
 
-inline void pool_output(const Conv& s, UnitBlock unit, i64 winner_pitch, int unrolled_width) {
-  const i64 units = s.units_per_output();
-  for (i64 a = 0; a < units; a++) {
-    unit.first_of_output = a == 0;
-    with_kernel_width(unrolled_width, [&](auto kw) {
-      for_each_tile(s.out_w, [&](auto tile, i64 x) {
-        pool_tile<decltype(kw)::value, decltype(tile)::value>(s, unit, x);
+ public:
+  explicit ForwardWorker(const Forward& pass) : Forward(pass) {}
+  explicit operator bool() const { return inputs && outputs && rises && encoded && filter_rows; }
+
+  void run(const Block& block, Range share) {
+    const Window input_window = block.input_window(s), output_window = block.output_window(s);
+    const Transfer from_x(x, input_window), to_out(out, output_window);
+    const bool moderate = from_x.pack({0, s.channels}, inputs) && moderate_filters;
+    const Footprint footprint(s, output_window, input_window, from_x, moderate, filter_rows);
+    const i64 per_output = s.units_per_output(), pitch = output_window.plane_pitch();
+
+    for_each_chunk(share, chunk, [&](Range some) {
+      const Range all_units{some.begin * per_output, some.end * per_output};
+      for_each_chunk(all_units, run_units, [&](Range units) {
+        UnitRun run;
+        run.wires = wires + units.begin * s.pool_size;
+        run.weight = weight, run.bias = bias;
+        run.input = inputs, run.input_pitch = input_window.plane_pitch();
+        run.output = outputs + (units.begin / per_output - some.begin) * pitch;
+        run.output_pitch = pitch;
+        run.rises = rises;
+        run.units = units.size(), run.pool_size = s.pool_size, run.taps = s.taps();
+        run.units_per_output = per_output, run.first_place = units.begin % per_output;
+        pool_units(s, run, footprint, moderate);
+        if (winners) keep_winners(block, units);
       });
+      divide(outputs, some.size() * pitch, per_output);
+      to_out.unpack(some, outputs);
     });
-    unit.wires += s.pool_size;
-    if (unit.winners) unit.winners += winner_pitch;
   }
-  if (units > 1)
-    for (i64 i = 0; i < unit.rows * s.out_w; i++) unit.output[i] /= (float)units;
-}
+};
 
 extern "C" Status conv_forward(const Conv& s, const Images& x, const float* weight,
                                const float* bias, const i64* connectome, const Images& out,
-                               uint8_t* winners) {
-  const i64 block_rows = s.block_rows(FORWARD_BLOCK_PIXELS);
-  const i64 in_plane = plane_pitch(s.input_rows(block_rows), s.padded_w);
-  const i64 out_plane = plane_pitch(block_rows, s.out_w);
-  const i64 input_size = s.channels * in_plane,
-            scratch_size = input_size + CHANNEL_CHUNK * out_plane;
-  Buffer<vec> scratch(s.threads * scratch_size);
+                               Mask* winners, const i64& winner_room) {
+  const Plan plan(s);
   Buffer<i64> places(s.maps());
   Buffer<Wire> wires(s.maps());
-  Buffer<bool> cleared(s.threads);
-  if (!scratch || !places || !wires || !cleared) return OUT_OF_MEMORY;
+  if (!plan || !places || !wires) return OUT_OF_MEMORY;
   if (!invert(connectome, s.maps(), places)) return NOT_A_PERMUTATION;
-  for (i64 c = 0, map = 0; c < s.channels; c++)
-    for (i64 f = 0; f < s.filters; f++, map++)
-      wires[places[map]] = {c * in_plane, weight + map * s.taps(), bias ? bias[map] : 0};
-  memset(cleared, 0, s.threads);
-  const bool moderate_filters =
+  for (int32_t channel = 0, map = 0; channel < s.channels; channel++)
+    for (i64 f = 0; f < s.filters; f++, map++) wires[places[map]] = {map, channel};
+  const bool moderate =
       is_moderate(weight, s.maps() * s.taps()) && (!bias || is_moderate(bias, s.maps()));
+  const i64 used = plan.pixels * s.units() * winner_bits(s.pool_size) * sizeof(Mask);
 
-  // A task is a block of rows of one group, and a share of the outputs if blocks are few.
-  const i64 blocks = ceil_div(Group(0, s.batch, s.out_h).rows, block_rows);
-  const i64 shares = lesser(s.outputs, ceil_div(s.threads, s.groups() * blocks));
-  parallel_for(s.groups() * blocks * shares, s.threads, [&](i64 task, int thread) {
-    const Group group(task / shares / blocks, s.batch, s.out_h);
-    const i64 first_row = task / shares % blocks * block_rows;
-    const Range rows{first_row, lesser(first_row + block_rows, group.rows)};
-    if (rows.size() <= 0) return;
-    vec *input = scratch + thread * scratch_size, *output = input + input_size;
-    if (!cleared[thread]) memset(input, 0, input_size * sizeof(vec));  // the side padding
-    cleared[thread] = true;
-    const Window window = s.input_window(group, rows);
-    const Range live_rows = s.live_rows(group, window, x.height);
-    move<PACK>(x, group, window, {0, s.channels}, {input + s.pad_left, in_plane, s.padded_w});
-    const bool no_nan = moderate_filters && is_moderate((float*)input, input_size * LANES);
-
-    const Range share = part_of(s.outputs, shares, task % shares);
-    for (i64 first = share.begin; first < share.end; first += CHANNEL_CHUNK) {
-      const Range chunk{first, lesser(first + CHANNEL_CHUNK, share.end)};
-      for (i64 o = chunk.begin; o < chunk.end; o++) {
-        const i64 unit = o * s.units_per_output();
-        uint8_t* won = winners ? winners + s.winner_offset(group, unit, first_row) : nullptr;
-        pool_output(s,
-                    {wires + unit * s.pool_size, input, output + (o - first) * out_plane, won,
-                     rows.size(), live_rows, true},
-                    group.rows * s.out_w * LANES, no_nan ? s.unrolled_width() : 0);
-      }
-      move<UNPACK>(out, group, s.output_window(group, rows), chunk, {output, out_plane, s.out_w});
+  const Forward pass{s, plan, x, out, weight, bias, wires, winners, moderate};
+  return on_each_thread(s.threads, [&](i64 thread) {
+    if (winners) {  // the rest of their room, so that equal calls give equal bytes
+      const Range rest = part_of(winner_room - used, s.threads, thread);
+      memset((char*)winners + used + rest.begin, 0, rest.size());
     }
+    ForwardWorker worker(pass);
+    if (!worker) return OUT_OF_MEMORY;
+    plan.for_each_group([&](const Group& group, i64, i64 first_pixel) {
+      plan.for_each_block(group, first_pixel, [&](const Block& block) {
+        const Range share = plan.share(thread, block.first_pixel, block.pixels(), s.outputs);
+        if (share.size() > 0) worker.run(block, share);
+      });
+    });
+    return OK;
   });
-  return OK;
 }

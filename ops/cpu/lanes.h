@@ -1,115 +1,223 @@
-// Moves images between torch's layouts and the kernels' own, where a vector holds the same pixel
-// of LANES different images. That fills the vectors however small the maps are.
+// Moves images between torch's layouts and the kernels' own: planes of vectors, where each lane
+// belongs to another image or patch.
 #pragma once
+#include "masks.h"
 #include "runtime.h"
+#include "shuffles.h"
 
+// Filled in by ops/cpu/binding.py, in this order.
 struct Images {
   float* data;
   i64 height, width;
   i64 image_stride, channel_stride, row_stride, column_stride;
 };
 
-// The images that share vectors. Where fewer than LANES are left, each is cut into horizontal
-// bands and every band takes a lane, so that a batch of one is vectorised too.
-struct Group {
-  i64 first_image, images, bands;
-  i64 rows;  // output rows in a band
-
-  Group(i64 index, i64 batch, i64 out_height)
-      : first_image(index * LANES),
-        images(lesser(LANES, batch - first_image)),
-        bands(LANES / images),
-        rows(ceil_div(out_height, bands)) {}
-};
-
-// Rows of the first band. Those of each later band lie `band_step` further down.
+// A rectangle for each lane. It may reach outside its image.
 struct Window {
-  i64 first_row, rows, band_step;
+  ivec image, top, left, in_use;
+  i64 rows, columns;
+
+  i64 pixels() const { return rows * columns; }
+
+  // An odd pitch keeps the same pixel of successive planes out of one cache set.
+  i64 plane_pitch() const { return pixels() | 1; }
+
+  Mask lanes_inside(const Images& images, int row, int column) const {
+    return to_mask(in_use & (top + row < (int)images.height) & (left + column < (int)images.width));
+  }
 };
 
-struct Planes {
-  vec* data;
-  i64 plane_pitch, row_pitch;
+INLINE ivec clamp(ivec values, int low, int high) {
+  values = values < low ? splat_int(low) : values;
+  return values > high ? splat_int(high) : values;
+}
+
+// One direction of a move: channels, rows or columns.
+struct Axis {
+  ivec begin, end;  // the steps at which each lane is inside its image
+  Range live;       // the steps at which any lane is
+  i64 tensor_step, packed_step;
+
+  Axis(ivec first, ivec in_use, int count, int size, i64 tensor_step, i64 packed_step)
+      : begin(clamp(-first, 0, count)),
+        end(clamp(size - first, 0, count) & in_use),
+        live{count, 0},
+        tensor_step(tensor_step),
+        packed_step(packed_step) {
+    for (int lane = 0; lane < LANES; lane++)
+      if (begin[lane] < end[lane])
+        live = {lesser(live.begin, begin[lane]), greater(live.end, end[lane])};
+    live.begin = lesser(live.begin, live.end);
+  }
+
+  ivec inside(int step) const { return (begin <= step) & (step < end); }
+  bool lanes_agree() const {
+    return to_mask((begin == (int)live.begin) & (end == (int)live.end)) == ALL_LANES;
+  }
 };
 
-// An odd pitch keeps the same pixel of successive planes out of one cache set.
-INLINE i64 plane_pitch(i64 rows, i64 row_pitch) { return rows * row_pitch | 1; }
+enum Move { PACK, GATHER, UNPACK, UNPACK_ADD };
 
-enum Move { PACK, UNPACK, UNPACK_ADD };
+// A window of a tensor, and the planes that hold it packed.
+class Transfer {
+  const Images& images;
+  const Window& window;
+  i64 lane_offsets[LANES];
 
-// Moves `count` values of four lanes. A null lane reads as zero and is not written.
-template <Move MOVE, bool ALL_LIVE>
-INLINE void move_run(float* const (&lanes)[4], i64 offset, i64 step, i64 count, float* packed,
-                     i64 packed_step) {
-  i64 i = 0;
-  for (; step == 1 && i + 4 <= count; i += 4) {
-    quad q[4];
-    UNROLL for (int k = 0; k < 4; k++) {
-      if (MOVE != PACK) q[k] = load<quad>(packed + (i + k) * packed_step);
-      else q[k] = ALL_LIVE || lanes[k] ? load<quad>(lanes[k] + offset + i) : quad{};
-    }
-    transpose(q);
-    UNROLL for (int k = 0; k < 4; k++) {
-      if (MOVE == PACK) store(packed + (i + k) * packed_step, q[k]);
-      else if (ALL_LIVE || lanes[k]) {
-        float* to = lanes[k] + offset + i;
-        store(to, MOVE == UNPACK ? q[k] : q[k] + load<quad>(to));
+  // Values that follow one another in the tensor. Packed, they come in runs with gaps between.
+  struct Line {
+    ivec begin, end;
+    int count, run, packed_step, gap;
+    i64 tensor_step;
+  };
+
+  // Patches overlap. Whether two lanes, a multiple of `apart` apart, can meet in one square.
+  bool lanes_meet(int apart, i64 line_length) const {
+    for (int a = 0; a < LANES; a++)
+      for (int b = a + apart; b < LANES && window.in_use[b]; b += apart)
+        if (llabs(lane_offsets[a] - lane_offsets[b]) < lesser(line_length, LANES)) return true;
+    return false;
+  }
+
+  // Moves a square: LANES values of each lane, as one transpose.
+  template <Move MOVE>
+  INLINE void move_square(float* tensor, i64 step, vec* packed, ivec mask_of_lane, ivec places,
+                          i64 ahead, bool one_by_one, SizeCheck& check) const {
+    int32_t masks[LANES], bytes[LANES];
+    store(masks, mask_of_lane);
+    store(bytes, places * (int)sizeof(vec));
+    asm("" : "+m"(masks), "+m"(bytes));  // or GCC takes each out of its register, with shuffles
+    auto packed_at = [&](int i) -> vec& { return *(vec*)((char*)packed + bytes[i]); };
+    vec square[LANES];
+    if constexpr (MOVE == PACK || MOVE == GATHER) {
+    UNROLL for (int lane = 0; lane < LANES; lane++) {
+        const float* from = tensor + lane_offsets[lane];
+        __builtin_prefetch(from + ahead, 0, 2);
+        square[lane] =
+            MOVE == PACK ? load_lanes(masks[lane], from) : gather_lanes(masks[lane], from, step);
+      }
+      check.show(square);
+      transpose(square);
+      // Past the end of a line, the last place repeats. So its own value is stored last.
+      UNROLL for (int i = LANES - 1; i >= 0; i--) packed_at(i) = square[i];
+    } else {
+      UNROLL for (int i = 0; i < LANES; i++) {
+        __builtin_prefetch(tensor + lane_offsets[i] + ahead, 1, 2);
+        square[i] = packed_at(i);
+      }
+      transpose(square);
+      auto add = [&](int lane) INLINE_LAMBDA {
+        if (MOVE == UNPACK_ADD) square[lane] += load_lanes(masks[lane], tensor + lane_offsets[lane]);
+      };
+      auto put = [&](int lane) INLINE_LAMBDA {
+        store_lanes(masks[lane], tensor + lane_offsets[lane], square[lane]);
+      };
+      if (MOVE == UNPACK_ADD && one_by_one) {
+        UNROLL for (int lane = 0; lane < LANES; lane++) add(lane), put(lane);
+        return;
+      }
+      UNROLL for (int parity = 0; parity < 2; parity++) {  // a load just after a store is slow
+        UNROLL for (int lane = parity; lane < LANES; lane += 2) add(lane);
+        UNROLL for (int lane = parity; lane < LANES; lane += 2) put(lane);
       }
     }
   }
-  for (; i < count; i++) {
-    UNROLL for (int k = 0; k < 4; k++) {
-      float& slot = packed[i * packed_step + k];
-      bool live = ALL_LIVE || lanes[k];
-      if (MOVE == PACK) slot = live ? lanes[k][offset + i * step] : 0;
-      if (MOVE == UNPACK && live) lanes[k][offset + i * step] = slot;
-      if (MOVE == UNPACK_ADD && live) lanes[k][offset + i * step] += slot;
+
+  // The axes come in the tensor's own order, so that memory is read in long runs.
+  template <Move MOVE>
+  NOINLINE bool move(const Axis& outer, const Axis& middle, const Axis& inner, float* tensor,
+                     vec* packed) const {
+    const int run = inner.live.size(), skipped = inner.live.begin;
+    if (run == 0 || middle.live.size() == 0) return true;
+    Line line{inner.begin - skipped, inner.end - skipped, run, run, (int)inner.packed_step, 0,
+              inner.tensor_step};
+    tensor += skipped * inner.tensor_step, packed += skipped * inner.packed_step;
+    Range lines = middle.live;
+    // Lines that touch are joined into one, which fills the squares.
+    bool joined = middle.tensor_step == run * inner.tensor_step && inner.lanes_agree();
+    // Threads that share the channels cannot join them, and must add in the same order as one.
+    if (MOVE == UNPACK_ADD && &inner != &columns && lanes_meet(1, LANES)) joined = false;
+    if (joined) {
+      line.begin = (middle.begin - (int)lines.begin) * run;
+      line.end = (middle.end - (int)lines.begin) * run;
+      line.count = lines.size() * run;
+      line.gap = middle.packed_step - run * inner.packed_step;
+      lines.end = lines.begin + 1;
     }
-  }
-}
-
-template <Move MOVE, bool ALL_LIVE>
-INLINE void move_row(const Images& images, float* const (&lanes)[4], i64 channels, float* packed,
-                     i64 plane_step) {
-  const i64 width = images.width;
-  const i64 column_stride = images.column_stride, channel_stride = images.channel_stride;
-  if (channel_stride == 1 && channels >= 4) {
-    for (i64 x = 0; x < width; x++)
-      move_run<MOVE, ALL_LIVE>(lanes, x * column_stride, 1, channels, packed + x * LANES,
-                               plane_step);
-  } else {
-    for (i64 c = 0; c < channels; c++)
-      move_run<MOVE, ALL_LIVE>(lanes, c * channel_stride, column_stride, width,
-                               packed + c * plane_step, LANES);
-  }
-}
-
-// Moves a window of some channels. Rows outside the image read as zero and are not written.
-template <Move MOVE>
-void move(const Images& images, const Group& group, Window window, Range channels, Planes planes) {
-  i64 first_rows[LANES], offsets[LANES];
-  for (int lane = 0; lane < LANES; lane++) {
-    i64 band = lane / (int)group.images, image = group.first_image + lane % (int)group.images;
-    first_rows[lane] =
-        band < group.bands ? window.first_row + band * window.band_step : images.height;
-    offsets[lane] = image * images.image_stride;
-  }
-  // Follow the tensor's own order, so that the prefetcher sees long runs.
-  const i64 at_once = images.channel_stride == 1 ? channels.size() : 1;
-  for (i64 c = channels.begin; c < channels.end; c += at_once)
-    for (i64 row = 0; row < window.rows; row++)
-      for (int first = 0; first < LANES; first += 4) {
-        float* lanes[4];
-        UNROLL for (int k = 0; k < 4; k++) {
-          i64 y = first_rows[first + k] + row;
-          i64 offset = offsets[first + k] + c * images.channel_stride + y * images.row_stride;
-          lanes[k] = y >= 0 && y < images.height ? images.data + offset : nullptr;
+    auto place_of = [&](auto index) { return index * line.packed_step + index / run * line.gap; };
+    const ivec first_places = place_of(lane_numbers()), first_in_run = lane_numbers() % run;
+    const int last_place = place_of(line.count - 1), square_step = place_of(LANES);
+    const int step_in_run = LANES % run;
+    const bool one_by_one = MOVE == UNPACK_ADD && lanes_meet(2, line.count);
+    // Prefetching runs a line ahead, and at least four squares.
+    const i64 ahead =
+        joined ? outer.tensor_step : middle.tensor_step * ceil_div(4 * LANES, greater(run, LANES));
+    SizeCheck check;
+    for (i64 i = outer.live.begin; i < outer.live.end; i++)
+      for (i64 j = lines.begin; j < lines.end; j++) {
+        const ivec inside = joined ? outer.inside(i) : outer.inside(i) & middle.inside(j);
+        float* values = tensor + i * outer.tensor_step + j * middle.tensor_step;
+        vec* vectors = packed + i * outer.packed_step + j * middle.packed_step;
+        ivec places = first_places, in_run = first_in_run;
+        for (int first = 0; first < line.count; first += LANES) {
+          const ivec masks = inside & ((1 << clamp(line.end - first, 0, LANES)) - 1) &
+                             -(1 << clamp(line.begin - first, 0, LANES));
+          move_square<MOVE>(values + first * line.tensor_step, line.tensor_step, vectors, masks,
+                            lane_numbers() < line.count - first ? places : splat_int(last_place),
+                            ahead, one_by_one, check);
+          in_run += step_in_run;
+          const ivec next_run = in_run >= run;
+          in_run -= next_run & run;
+          places += square_step + (next_run & line.gap);
         }
-        vec* start =
-            planes.data + (c - channels.begin) * planes.plane_pitch + row * planes.row_pitch;
-        float* packed = (float*)start + first;
-        if (lanes[0] && lanes[1] && lanes[2] && lanes[3])
-          move_row<MOVE, true>(images, lanes, at_once, packed, planes.plane_pitch * LANES);
-        else move_row<MOVE, false>(images, lanes, at_once, packed, planes.plane_pitch * LANES);
       }
-}
+    return check.all_moderate();
+  }
+
+  template <Move MOVE>
+  bool move(Range channels, vec* planes) const {
+    const Axis depth(ivec{}, ~ivec{}, channels.size(), channels.size(), images.channel_stride,
+                     window.plane_pitch());
+    float* tensor = images.data + channels.begin * images.channel_stride;
+    const bool one_run_of_pixels = images.column_stride == 1 && images.width > 1;
+    if (images.channel_stride == 1 && !one_run_of_pixels)
+      return move<MOVE>(rows, columns, depth, tensor, planes);
+    if constexpr (MOVE == PACK)  // what is unpacked into is ours, and has one of the two layouts
+      if (images.column_stride != 1) return move<GATHER>(depth, rows, columns, tensor, planes);
+    return move<MOVE>(depth, rows, columns, tensor, planes);
+  }
+
+  void clear_padding(vec* plane) const {
+    for (i64 y = 0; y < window.rows; y++, plane += window.columns) {
+      const Range live = rows.live.holds(y) ? columns.live : Range{0, 0};
+      clear(plane, live.begin);
+      clear(plane + live.end, window.columns - live.end);
+    }
+  }
+
+ public:
+  const Axis rows, columns;
+
+  Transfer(const Images& images, const Window& window)
+      : images(images),
+        window(window),
+        rows(window.top, window.in_use, window.rows, images.height, images.row_stride,
+             window.columns),
+        columns(window.left, ~ivec{}, window.columns, images.width, images.column_stride, 1) {
+    for (int lane = 0; lane < LANES; lane++)
+      lane_offsets[lane] = !window.in_use[lane] ? lane_offsets[0]
+                                                : window.image[lane] * images.image_stride +
+                                                      window.top[lane] * images.row_stride +
+                                                      window.left[lane] * images.column_stride;
+  }
+
+  // What lies outside an image becomes zero. Returns whether all the values were moderate.
+  bool pack(Range channels, vec* planes) const {
+    if (rows.live.size() < window.rows || columns.live.size() < window.columns)
+      for (i64 c = 0; c < channels.size(); c++) clear_padding(planes + c * window.plane_pitch());
+    return move<PACK>(channels, planes);
+  }
+
+  void unpack(Range channels, vec* planes) const { move<UNPACK>(channels, planes); }
+  void unpack_and_add(Range channels, vec* planes) const { move<UNPACK_ADD>(channels, planes); }
+};

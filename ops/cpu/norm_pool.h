@@ -48,7 +48,7 @@ inline bool measure(const NormPool& s, const float* x, double* mean, double* var
       V sum[2] = {}, squares[2] = {};
       for (from += pixels.size() % 2 * channels; from < end;
            from += 2 * channels)  // the origin adds 0
-        UNROLL for (int i = 0; i < 2; i++) {
+  UNROLL for (int i = 0; i < 2; i++) {
           const V value = load<V>(from + i * channels) - origin;
           sum[i] += value, squares[i] += value * value;
         }

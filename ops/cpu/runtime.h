@@ -30,10 +30,41 @@ void parallel_for_even(i64 tasks, i64 threads, Work work) {
   for (i64 task = 0; task < tasks; task++) work(task, omp_get_thread_num());
 }
 
+// Calls work(index) once for each thread, and returns a failure if there was one.
+template <class Work>
+Status on_each_thread(i64 threads, Work work) {
+  int status = OK;
+#pragma omp parallel for schedule(static) num_threads(threads) reduction(max : status)
+  for (i64 index = 0; index < threads; index++) status = greater(status, work(index));
+  return (Status)status;
+}
+
 struct Range {
   i64 begin, end;
   i64 size() const { return end - begin; }
+  bool holds(i64 index) const { return begin <= index && index < end; }
 };
+
+template <class Work>
+INLINE void for_each_chunk(Range range, i64 size, Work work) {
+  for (i64 first = range.begin; first < range.end; first += size)
+    work(Range{first, lesser(first + size, range.end)});
+}
+
+INLINE void clear(vec* values, i64 count) {
+  for (i64 i = 0; i < count; i++) {
+    values[i] = vec{};
+    asm("");  // or the loop becomes a call of memset, which is slow for short runs
+  }
+}
+
+// Adds `count` rows of `size` values to `total`, in order.
+inline void add_rows(float* total, const float* rows, i64 count, i64 size) {
+  for (i64 row = 0; row < count; row++, rows += size) {
+#pragma omp simd
+    for (i64 i = 0; i < size; i++) total[i] += rows[i];
+  }
+}
 
 INLINE Range part_of(i64 total, i64 parts, i64 part) {
   return {total * part / parts, total * (part + 1) / parts};

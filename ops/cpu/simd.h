@@ -3,9 +3,18 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX2__) && LANES == 8
+#if defined(__AVX512F__) && LANES == 16
+#define USE_AVX512
+#include <immintrin.h>
+#elif defined(__AVX2__) && LANES == 8
 #define USE_AVX2
 #include <immintrin.h>
+#elif defined(__SSE2__) && LANES == 4
+#define USE_SSE
+#include <emmintrin.h>
+#elif defined(__aarch64__) && LANES == 4
+#define USE_NEON
+#include <arm_neon.h>
 #endif
 
 #ifndef REGISTERS
@@ -17,26 +26,30 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
-typedef float quad __attribute__((vector_size(16)));
-typedef int32_t iquad __attribute__((vector_size(16)));
-typedef uint8_t bytevec __attribute__((vector_size(LANES)));
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, iquad{__VA_ARGS__})
-#endif
-
-INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
-INLINE i64 greater(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE constexpr i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
+INLINE constexpr i64 greater(i64 a, i64 b) { return a > b ? a : b; }
+INLINE constexpr i64 clamp(i64 value, i64 low, i64 high) {
+  return lesser(greater(value, low), high);
+}
+INLINE constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE constexpr i64 round_up(i64 a, i64 multiple) { return ceil_div(a, multiple) * multiple; }
 
 INLINE vec splat(float value) { return value - vec{}; }
+INLINE ivec splat_int(int32_t value) { return value + ivec{}; }
+
+INLINE ivec lane_numbers() {
+  ivec numbers;
+  UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
 
 template <class V>
 INLINE V load(const void* from) {
@@ -51,9 +64,10 @@ INLINE void store(void* to, V value) {
 }
 
 // sum += a · b. Left to itself, GCC reloads the operands and shuffles the sums between registers.
-INLINE void multiply_add(vec& sum, vec a, vec b) {
-#if defined(USE_AVX2) || (defined(__AVX512F__) && LANES == 16)
-  vec result = sum;
+template <class V>
+INLINE void multiply_add(V& sum, V a, V b) {
+#if defined(USE_AVX2) || defined(USE_AVX512)
+  V result = sum;
   asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
   sum = result;
 #else
@@ -61,48 +75,44 @@ INLINE void multiply_add(vec& sum, vec a, vec b) {
 #endif
 }
 
-INLINE void store_bytes(uint8_t* to, ivec values) {
-#ifdef USE_AVX2  // GCC's own conversions go lane by lane here.
-  __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
-                                   _mm256_extracti128_si256((__m256i)values, 1));
-  _mm_storel_epi64((__m128i*)to, _mm_packus_epi16(shorts, shorts));
-#else
-  store(to, __builtin_convertvector(values, bytevec));
-#endif
-}
-
-INLINE ivec load_bytes(const uint8_t* from) {
-#ifdef USE_AVX2
-  return (ivec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
-#else
-  ivec values;
-  UNROLL for (int lane = 0; lane < LANES; lane++)
-    values[lane] = from[lane];
-  return values;
-#endif
-}
-
-INLINE float sum_lanes(vec value) {
-  quad parts[LANES / 4];
-  memcpy(parts, &value, sizeof value);
-  quad sum = parts[0];
-  UNROLL for (int part = 1; part < LANES / 4; part++)
-    sum += parts[part];
-  sum += SHUFFLE(sum, sum, 2, 3, 0, 1);
-  return sum[0] + sum[1];
-}
-
-INLINE void transpose(quad (&q)[4]) {
-  quad low01 = SHUFFLE(q[0], q[1], 0, 4, 1, 5), high01 = SHUFFLE(q[0], q[1], 2, 6, 3, 7);
-  quad low23 = SHUFFLE(q[2], q[3], 0, 4, 1, 5), high23 = SHUFFLE(q[2], q[3], 2, 6, 3, 7);
-  q[0] = SHUFFLE(low01, low23, 0, 1, 4, 5);
-  q[1] = SHUFFLE(low01, low23, 2, 3, 6, 7);
-  q[2] = SHUFFLE(high01, high23, 0, 1, 4, 5);
-  q[3] = SHUFFLE(high01, high23, 2, 3, 6, 7);
-}
-
 // The rule of every max here: a tie keeps the earlier value, and so does an earlier NaN.
 template <class V>
 INLINE auto beats(V value, V best) {
   return ((value <= best) == 0) & (best == best);
+}
+
+// Tells whether the values shown to it were moderate: with a norm below 2^48, so that they are
+// finite, and so are the sums of their products with other such values.
+struct SizeCheck {
+  static constexpr int CHAINS = LANES / 4;
+  vec squares[CHAINS];
+
+  SizeCheck() {
+    UNROLL for (vec& sum : squares) sum = splat(1);  // from 0, tiny squares would be denormal
+  }
+
+  INLINE void show(const vec (&values)[LANES]) {
+    UNROLL for (int i = 0; i < LANES; i++) multiply_add(squares[i % CHAINS], values[i], values[i]);
+  }
+
+  bool all_moderate() const {
+    vec total{};
+    UNROLL for (vec sum : squares) total += sum;
+    for (int lane = 0; lane < LANES; lane++)
+      if (!(total[lane] < 0x1p96f)) return false;
+    return true;
+  }
+};
+
+inline bool is_moderate(const float* values, i64 count) {
+  SizeCheck check;
+  vec some[LANES];
+  for (; count >= LANES * LANES; count -= LANES * LANES, values += LANES * LANES) {
+    UNROLL for (int i = 0; i < LANES; i++) some[i] = load<vec>(values + i * LANES);
+    check.show(some);
+  }
+  vec rest[LANES] = {};
+  memcpy(rest, values, count * sizeof(float));
+  check.show(rest);
+  return check.all_moderate();
 }

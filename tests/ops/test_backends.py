@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from prcn.ops import backends, connectome_pool
-from prcn.ops.cpu import build
+from prcn.ops.cpu import binding, build
 from prcn.ops.cuda import runtime
 
 from prcn import ops
@@ -50,6 +50,27 @@ def test_an_unusable_cache_names_the_setting(fresh_cache):
     fresh_cache.write_text("a file where the folder should be")
     with pytest.raises(RuntimeError, match="PRCN_CACHE"):
         pool("cpu")
+
+
+DAMAGE = {
+    "truncated": lambda library: library[: len(library) // 3],
+    "empty": lambda library: b"",
+    "zeroed in the middle": lambda library: library[:4096] + bytes(4096) + library[8192:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_library_is_rebuilt(fresh_cache, monkeypatch, tmp_path, damage):
+    build.load("peak")  # the smallest library
+    sound = build.library_path("peak").read_bytes()
+    monkeypatch.setenv("PRCN_CACHE", str(tmp_path))  # a path that this process has not loaded
+    path = build.library_path("peak")
+    path.write_bytes(DAMAGE[damage](sound))
+    build.load.cache_clear()
+    sums = torch.zeros(2, dtype=torch.float64)
+    binding.call("peak", "peak_loop", binding.integers(1, 1), sums)
+    assert sums[0] > 0
+    assert path.read_bytes() != DAMAGE[damage](sound)
 
 
 @pytest.mark.parametrize(
