@@ -5,10 +5,11 @@ if __name__ == "datamodules":
 
     alias(__name__)
 else:
+    from .arrays import Arrays
     from .base import ImageDataModule
     from .cifar10 import CIFAR10
     from .eth80 import ETH80
     from .image_folder import ImageFolder
     from .mnist import MNIST, MNISTSample
 
-__all__ = ["CIFAR10", "ETH80", "MNIST", "ImageDataModule", "ImageFolder", "MNISTSample"]
+__all__ = ["CIFAR10", "ETH80", "MNIST", "Arrays", "ImageDataModule", "ImageFolder", "MNISTSample"]

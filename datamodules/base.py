@@ -1,8 +1,6 @@
 """What all data modules share: settings, the validation split and the batches."""
 
-import inspect
 import os
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -11,15 +9,26 @@ import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
-from prcn.errors import DataError
+from prcn.errors import DataError, SettingsError
+from prcn.recording import RecordsArguments, as_plain
 
 from .batches import Batches, generator_for
 from .colours import RandomColours
-from .image_sets import ImageSet, MemorySet, channel_statistics
+from .corruptions import RandomCorruption
+from .image_sets import ImageSet, MemorySet, channel_statistics, checksum, image_hashes
+from .splits import balanced_subset, hold_out, split
 from .transforms import RandomTransform
 
+# Each has a twin for the test images, such as test_rotation.
+TRANSFORMATIONS = ("rotation", "shift", "scale", "shear", "flip", "jitter", "hue", "repaint")
 
-class ImageDataModule(LightningDataModule):
+
+def _require(name: str, value: Any, fits: bool, allowed: str) -> None:
+    if not fits:
+        raise SettingsError(f"data.{name} must be {allowed}, got {value}.")
+
+
+class ImageDataModule(RecordsArguments, LightningDataModule):
     """A subclass sets `classes`, `channels` and `size`, and implements `load`.
 
     Args:
@@ -34,8 +43,20 @@ class ImageDataModule(LightningDataModule):
         seed: The data seed. It fixes the splits and the test images' transformations.
         jitter: Brightness, contrast and saturation each change by up to this fraction.
         hue: Colours turn by up to this many degrees either way.
-        repaint: Images are blended, by up to this share, with a random remapping of their colours.
+        repaint: Images are blended, by up to this share, with a remapping of their colours.
         border: What fills the gap that a moved image leaves: `black`, or its `edge` pixels.
+        shear: Images lean by up to this many degrees either way.
+        train_size: Train on this many images, as many of each class as of the others.
+        test_rotation: The range of `rotation` for the test images alone.
+        test_shift: Likewise.
+        test_scale: Likewise.
+        test_shear: Likewise.
+        test_flip: Likewise.
+        test_jitter: Likewise.
+        test_hue: Likewise.
+        test_repaint: Likewise.
+        test_noise: Test images get Gaussian noise of this standard deviation; white is 1.
+        test_occlusion: A black patch covers this share of each test image.
     """
 
     classes: Sequence[str]
@@ -57,28 +78,70 @@ class ImageDataModule(LightningDataModule):
         hue: float = 0,
         repaint: float = 0,
         border: Literal["black", "edge"] = "black",
+        *,
+        shear: float = 0,
+        train_size: int | None = None,
+        test_rotation: float | None = None,
+        test_shift: int | None = None,
+        test_scale: float | None = None,
+        test_shear: float | None = None,
+        test_flip: bool | None = None,
+        test_jitter: float | None = None,
+        test_hue: float | None = None,
+        test_repaint: float | None = None,
+        test_noise: float = 0,
+        test_occlusion: float = 0,
     ) -> None:
         super().__init__()
-        for name, value, fits, allowed in (
-            ("batch_size", batch_size, batch_size >= 1, "at least 1"),
-            ("rotation", rotation, 0 <= rotation <= 180, "from 0 to 180 degrees"),
-            ("shift", shift, 0 <= shift < self.size, f"from 0 to {self.size - 1} pixels"),
-            ("scale", scale, 0 <= scale < 1, "at least 0 and below 1"),
-            ("val_fraction", val_fraction, 0 <= val_fraction < 1, "at least 0 and below 1"),
-            ("seed", seed, seed >= 0, "at least 0"),
-            ("jitter", jitter, 0 <= jitter <= 1, "from 0 to 1"),
-            ("repaint", repaint, 0 <= repaint <= 1, "from 0 to 1"),
-            ("hue", hue, 0 <= hue <= 180, "from 0 to 180 degrees"),
-            ("border", border, border in ("black", "edge"), "black or edge"),
-        ):
-            if not fits:
-                raise DataError(f"data.{name} must be {allowed}, got {value}.")
-        self.root = Path(root or os.environ.get("PRCN_DATA") or "data").expanduser().resolve()
-        self.batch_size, self.val_fraction, self.seed = batch_size, val_fraction, seed
-        self.rotation, self.shift, self.scale, self.flip = rotation, shift, scale, flip
-        self.jitter, self.hue, self.repaint, self.border = jitter, hue, repaint, border
+        self.root = data_root(root)
+        self.batch_size = batch_size
+        self.seed = seed
+        self.val_fraction = val_fraction
+        self.train_size = train_size
         self.transform_test = transform_test
+        self.border = border
+        self.rotation, self.test_rotation = rotation, test_rotation
+        self.shift, self.test_shift = shift, test_shift
+        self.scale, self.test_scale = scale, test_scale
+        self.shear, self.test_shear = shear, test_shear
+        self.flip, self.test_flip = flip, test_flip
+        self.jitter, self.test_jitter = jitter, test_jitter
+        self.hue, self.test_hue = hue, test_hue
+        self.repaint, self.test_repaint = repaint, test_repaint
+        self.test_noise = test_noise
+        self.test_occlusion = test_occlusion
+        self._check_settings()
+        self._as_constructed = self._present_settings()
+
+        self.training_seed = _global_seed()  # of the order and the augmentation
         self.sets: dict[str, ImageSet] = {}
+        self._whole_training_set: ImageSet | None = None  # if train_size takes a part of it
+
+    def _check_settings(self) -> None:
+        _require("batch_size", self.batch_size, self.batch_size >= 1, "at least 1")
+        _require("seed", self.seed, self.seed >= 0, "at least 0")
+        _require("border", self.border, self.border in ("black", "edge"), "black or edge")
+        for name in "val_fraction", "scale", "test_scale":
+            value = getattr(self, name) or 0
+            _require(name, value, 0 <= value < 1, "at least 0 and below 1")
+        limits = {
+            "rotation": (180, " degrees"),
+            "shift": (min(self.image_shape[1:]) - 1, " pixels"),
+            "shear": (80, " degrees"),
+            "jitter": (1, ""),
+            "hue": (180, " degrees"),
+            "repaint": (1, ""),
+        }
+        limits |= {f"test_{name}": limit for name, limit in limits.items()}
+        limits |= {"test_noise": (1, ""), "test_occlusion": (1, "")}
+        for name, (most, unit) in limits.items():
+            value = getattr(self, name) or 0
+            _require(name, value, 0 <= value <= most, f"from 0 to {most}{unit}")
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """Channels, height and width. A subclass whose images are not square overrides it."""
+        return getattr(self, "channels", 0), self.size, self.size
 
     def load(self) -> dict[str, ImageSet]:
         """The sets "train" and "test", and "val" if the data comes with one."""
@@ -88,65 +151,106 @@ class ImageDataModule(LightningDataModule):
         """A number per training image. Images that share one stay on one side of the split."""
         return torch.arange(count)
 
+    def _load_and_split(self) -> dict[str, ImageSet]:
+        sets = self.load()
+        if self.val_fraction and "val" not in sets:
+            groups = self.validation_groups(len(sets["train"].labels))
+            held = hold_out(groups, self.val_fraction, generator_for("validation", self.seed))
+            sets["train"], sets["val"] = split(sets["train"], held)
+        if self.train_size is not None:
+            self._whole_training_set = sets["train"]
+            chosen = balanced_subset(sets["train"].labels, self.train_size, self.seed)
+            sets["train"] = sets["train"].subset(chosen)
+        return sets
+
     def setup(self, stage: str | None = None) -> None:
         if not self.sets:
-            sets = self.load()
-            if self.val_fraction and "val" not in sets:
-                groups = self.validation_groups(len(sets["train"].labels))
-                held = hold_out(groups, self.val_fraction, generator_for("validation", self.seed))
-                sets["train"], sets["val"] = split(sets["train"], held)
-            self.sets = sets
+            self.sets = self._load_and_split()
         if stage == "validate" and "val" not in self.sets:
-            raise DataError(
+            raise SettingsError(
                 "There is no validation set. Train with --data.val_fraction=0.1 for one."
             )
+        if stage in ("fit", None):
+            self.training_seed = _global_seed()
+            if self.trainer is not None:  # all processes must agree on the order
+                self.training_seed = self.trainer.strategy.broadcast(self.training_seed)
         if stage == "fit" and len(self.train_dataloader()) == 0:
             raise DataError("Training needs at least two images per process. Add images.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"training_seed": self.training_seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.training_seed = state_dict["training_seed"]
 
     def normalization(self) -> tuple[Tensor, Tensor]:
         return channel_statistics(self.sets["train"])
 
     def fingerprint(self) -> str | None:
-        """Tells copies of a data set apart by their pixels and labels. None if it streams."""
-        checksum = 0
-        for _, images in sorted(self.sets.items()):
-            if not isinstance(images, MemorySet):
-                return None
-            for tensor in images.images, images.labels:
-                checksum = zlib.crc32(tensor.cpu().contiguous().numpy().data, checksum)
-        return f"{checksum:08x}"
+        """Tells copies of a data set apart by their pixels and labels, whatever `train_size` is."""
+        sets = self.sets | {"train": self._whole_training_set or self.sets["train"]}
+        return f"{checksum([sets[part] for part in sorted(sets)]):08x}"
+
+    def image_hashes(self) -> dict[str, Tensor]:
+        """A number for each image of each set, by which a checkpoint knows what it has seen."""
+        return {part: image_hashes(images) for part, images in self.sets.items()}
 
     def is_jpeg_copy(self) -> bool:
         """If so, accuracies are not comparable with published ones."""
         return any(isinstance(own, MemorySet) and own.jpeg_copy for own in self.sets.values())
 
-    def settings(self) -> dict[str, Any]:
-        """The constructor's arguments as plain values, in a config's form."""
-        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, ImageDataModule)]
-        names = [name for kind in kinds for name in inspect.signature(kind.__init__).parameters]
-        arguments = {name: vars(self)[name] for name in names if name in vars(self)}
-        class_path = f"{type(self).__module__}.{type(self).__qualname__}"
-        return {"class_path": class_path, "init_args": arguments | {"root": str(self.root)}}
+    def notes(self) -> list[str]:
+        """What a user should know about how the data was read. `fit` prints them."""
+        return []
 
-    def _batches(self, name: str) -> Batches:
-        training = name == "train"
-        transform = RandomTransform(self.rotation, self.shift, self.scale, self.flip, self.border)
-        colours = RandomColours(self.jitter, self.hue, self.repaint)
-        if not (training or self.transform_test):
-            transform, colours = RandomTransform(), RandomColours()
-        seed = (
-            getattr(self.trainer and self.trainer.lightning_module, "seed", 0)
-            if training
-            else self.seed
+    def _present_settings(self) -> dict[str, Any]:
+        names = "batch_size", "seed", "val_fraction", "transform_test", *TRANSFORMATIONS
+        return {name: getattr(self, name) for name in names}
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, with the full `root` and any that were changed since."""
+        settings = super().settings()
+        arguments = settings["init_args"]
+        if "root" in arguments:
+            arguments["root"] = str(self.root)
+        for name, value in self._present_settings().items():
+            if value != self._as_constructed[name]:
+                arguments[name] = as_plain(value)
+        return settings
+
+    def _ranges(self, part: str) -> dict[str, Any]:
+        """Validation never follows the test_ settings, so that nothing is chosen on them."""
+        ranges = {}
+        for name in TRANSFORMATIONS:
+            for_the_test = getattr(self, f"test_{name}")
+            if part == "test" and for_the_test is not None:
+                ranges[name] = for_the_test
+            else:
+                ranges[name] = getattr(self, name) if part == "train" or self.transform_test else 0
+        return ranges
+
+    def _batches(self, part: str) -> Batches:
+        ranges = self._ranges(part)
+        transform = RandomTransform(
+            rotation=ranges["rotation"],
+            shift=ranges["shift"],
+            scale=ranges["scale"],
+            flip=bool(ranges["flip"]),
+            border=self.border,
+            shear=ranges["shear"],
         )
+        corruption = RandomCorruption()
+        if part == "test":
+            corruption = RandomCorruption(self.test_noise, self.test_occlusion)
         return Batches(
-            self.sets[name],
-            self.batch_size,
-            transform,
-            seed,
-            training,
-            self.trainer,
-            colours=colours,
+            images=self.sets[part],
+            batch_size=self.batch_size,
+            transform=transform,
+            seed=self.training_seed if part == "train" else self.seed,
+            training=part == "train",
+            trainer=self.trainer,
+            colours=RandomColours(ranges["jitter"], ranges["hue"], ranges["repaint"]),
+            corruption=corruption,
         )
 
     def train_dataloader(self) -> Batches:
@@ -159,12 +263,10 @@ class ImageDataModule(LightningDataModule):
         return self._batches("test")
 
 
-def hold_out(groups: Tensor, fraction: float, generator: torch.Generator) -> Tensor:
-    """Marks the members of a random share of the groups: at least one, and never all."""
-    names = groups.unique()
-    count = min(max(round(fraction * len(names)), 1), len(names) - 1)
-    return torch.isin(groups, names[torch.randperm(len(names), generator=generator)[:count]])
+def data_root(root: str | Path | None) -> Path:
+    return Path(root or os.environ.get("PRCN_DATA") or "data").expanduser().resolve()
 
 
-def split(images: ImageSet, held: Tensor) -> tuple[ImageSet, ImageSet]:
-    return images.subset((~held).nonzero()[:, 0]), images.subset(held.nonzero()[:, 0])
+def _global_seed() -> int:
+    """That of `seed_everything` or `torch.manual_seed`."""
+    return torch.initial_seed() % 2**32

@@ -9,6 +9,7 @@ from lightning import Trainer
 from torch import Tensor
 
 from .colours import RandomColours
+from .corruptions import RandomCorruption
 from .image_sets import ImageSet
 from .transforms import RandomTransform
 
@@ -36,6 +37,7 @@ class Batches:
     trainer: Trainer | None = None
     passes: int = 0  # counts the epochs where there is no trainer
     colours: RandomColours = RandomColours()
+    corruption: RandomCorruption = RandomCorruption()
 
     def _process(self) -> tuple[int, int, torch.device]:
         if self.trainer is None:
@@ -58,16 +60,25 @@ class Batches:
             generator = generator_for("augment", self.seed, epoch, rank)
         else:
             order, generator = torch.arange(count), generator_for("test", self.seed)
-        draws = self.transform.draw(count, generator), self.colours.draw(count, generator)
+        maps = self.transform.draw(count, generator)
+        amounts = self.colours.draw(count, generator)
+        seeds = self.corruption.draw(count, generator_for("corruption", self.seed))
+
         steps = order.split(self.batch_size * processes)[: len(self)]
         shares = [step[rank::processes] for step in steps]
         order, sizes = torch.cat(shares), [len(share) for share in shares]
-        labels = self.images.labels[order].to(device).split(sizes)
-        maps, amounts = (None if d is None else d[order].to(device).split(sizes) for d in draws)
+
+        def by_step(values: Tensor | None) -> tuple[Tensor, ...]:
+            return () if values is None else values[order].to(device).split(sizes)
+
+        step_labels = by_step(self.images.labels)
+        step_maps, step_amounts = by_step(maps), by_step(amounts)
         for step, pixels in enumerate(self.images.read(order, sizes, device)):
             images = pixels.float().div_(255)
-            if amounts is not None:  # first, so that a black border stays black
-                images = self.colours.apply(images, amounts[step])
-            if maps is not None:
-                images = self.transform.apply(images, maps[step])
-            yield images, labels[step]
+            if step_amounts:  # first, so that a black border stays black
+                images = self.colours.apply(images, step_amounts[step])
+            if step_maps:
+                images = self.transform.apply(images, step_maps[step])
+            if seeds is not None:
+                images = self.corruption.apply(images, seeds[shares[step]])
+            yield images, step_labels[step]

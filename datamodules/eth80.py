@@ -8,14 +8,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from prcn.errors import DataError
+from prcn.errors import DataError, SettingsError
 
-from .base import ImageDataModule, hold_out, split
+from .base import ImageDataModule
 from .batches import generator_for
 from .download import download
 from .files import archives_in, files_under, read_files
 from .image_sets import ImageSet, MemorySet
 from .images import is_image, read_image
+from .splits import hold_out, split
 
 CLASSES = ("apple", "car", "cow", "cup", "dog", "horse", "pear", "tomato")
 OBJECTS, VIEWPOINTS = 10, 41
@@ -72,7 +73,7 @@ def _renumbered(images: dict[View, Tensor], source: Path) -> dict[View, Tensor]:
         raise DataError(
             f"ETH-80 in {source} is incomplete: {len(images):,} of {TOTAL:,} views. Each class "
             f"needs {OBJECTS} objects of {VIEWPOINTS} views, but {', '.join(wrong[:8])}"
-            f"{', ...' * (len(wrong) > 8)}. Unpack or fetch it again."
+            f"{', ...' if len(wrong) > 8 else ''}. Unpack or fetch it again."
         )
     return {
         view._replace(object=numbers[view.label].index(view.object) + 1): images[view]
@@ -103,9 +104,11 @@ class ETH80(ImageDataModule):
         **kwargs: Any,
     ) -> None:
         if protocol not in ("random", "objects", "views"):
-            raise DataError(f"data.protocol must be random, objects or views, got {protocol!r}.")
+            raise SettingsError(
+                f"data.protocol must be random, objects or views, got {protocol!r}."
+            )
         if size < 1:
-            raise DataError(f"data.size must be at least 1, got {size}.")
+            raise SettingsError(f"data.size must be at least 1, got {size}.")
         self.size = size
         super().__init__(root, **kwargs)
         self.protocol, self.url = protocol, url
@@ -128,9 +131,8 @@ class ETH80(ImageDataModule):
     def load(self) -> dict[str, ImageSet]:
         views = read_views(self._source() or self.root, self.size)
         labels, objects, viewpoints = torch.tensor(list(views)).unbind(1)
-        groups = {"random": torch.arange(TOTAL), "objects": objects, "views": viewpoints}[
-            self.protocol
-        ]
+        by_protocol = {"random": torch.arange(TOTAL), "objects": objects, "views": viewpoints}
+        groups = by_protocol[self.protocol]
         if self.protocol == "objects":
             held = objects >= FIRST_TEST_OBJECT
         else:

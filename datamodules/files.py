@@ -11,32 +11,57 @@ from pathlib import Path, PurePath
 from typing import IO
 
 from prcn.errors import DataError
+from prcn.run_files import is_run_folder
 
 ARCHIVE_SUFFIXES = (".tgz", ".tar", ".tar.gz", ".tar.xz", ".tar.bz2", ".zip")
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError, zlib.error, lzma.LZMAError)
 
 
 def is_litter(name: str) -> bool:
     return name.startswith(".") and name != ".." or name == "__MACOSX"
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    """In a fixed order, following links."""
+def leads_back_up(folder: Path) -> bool:
+    """True for a link to a folder that holds it. Following one would read its neighbours again."""
+    return folder.is_symlink() and any(
+        parent.resolve().is_relative_to(folder.resolve()) for parent in folder.absolute().parents
+    )
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    if isinstance(error, PermissionError):
+        raise DataError(f"{error.filename} cannot be read. Change its permissions, or move it.")
+
+
+def files_under(folder: Path, *, strict: bool = False) -> Iterator[Path]:
+    """In a fixed order, following links, but into no folder twice and into no run's folder.
+
+    With `strict`, a folder that cannot be read is an error, and not passed over.
+    """
     seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        seen.add(os.path.realpath(parent))
-        real = {name: os.path.realpath(Path(parent, name)) for name in folders}
-        folders[:] = sorted(n for n in folders if not is_litter(n) and real[n] not in seen)
+    on_error = _refuse_unreadable if strict else None
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=on_error):
+        if Path(parent).resolve() in seen:
+            folders.clear()
+            continue
+        seen.add(Path(parent).resolve())
+        folders[:] = sorted(name for name in folders if _is_worth_entering(Path(parent, name)))
         yield from (Path(parent, name) for name in sorted(names) if not is_litter(name))
+
+
+def _is_worth_entering(folder: Path) -> bool:
+    if is_litter(folder.name) or leads_back_up(folder):
+        return False
+    return not (os.access(folder, os.X_OK) and is_run_folder(folder))
 
 
 def archives_in(root: Path, keyword: str) -> list[Path]:
     """`root` itself if it is a file, else the archives in it whose names hold the keyword."""
     if root.is_file():
         return [root]
-    names = (path for path in sorted(root.glob("*")) if not is_litter(path.name))
-    return [
-        p for p in names if keyword in p.name.lower() and p.name.lower().endswith(ARCHIVE_SUFFIXES)
-    ]
+    paths = (path for path in sorted(root.glob("*")) if not is_litter(path.name))
+    archives = (path for path in paths if path.name.lower().endswith(ARCHIVE_SUFFIXES))
+    return [path for path in archives if keyword in path.name.lower()]
 
 
 def read_files(
@@ -56,18 +81,12 @@ def read_files(
                 for name in filter(keep, zipped.namelist()):
                     yield source / name, io.BytesIO(zipped.read(name))
             return
-        with tarfile.open(source) as tar:
+        # ignore_zeros reads on to the end of the file, which is where gzip checks its checksum.
+        with tarfile.open(source, ignore_zeros=True) as tar:
             for member in tar:
                 if member.isfile() and keep(member.name) and (file := tar.extractfile(member)):
                     yield source / member.name, io.BytesIO(file.read())
-    except (
-        tarfile.TarError,
-        zipfile.BadZipFile,
-        EOFError,
-        OSError,
-        zlib.error,
-        lzma.LZMAError,
-    ) as error:
+    except _DAMAGE as error:
         raise DataError(
             f"{source} is truncated or is not an archive ({error}). Delete it and fetch it again."
         ) from error
