@@ -1,19 +1,24 @@
-"""The one LightningModule: any backbone, its input normalisation and its training recipe."""
+"""The one LightningModule: any backbone, its input normalisation and its training steps."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from lightning import LightningModule
+from lightning import Callback, LightningModule
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from prcn.errors import DivergedError, SettingsError
+from prcn.errors import DataError, DivergedError, SettingsError
 
-from .backbones import Backbone
-from .checkpoints import FORMAT_VERSION, KEY
+from . import contents, loaders, recipe
+from .callbacks import essential
 from .scores import Scores
+from .seen import Record, after_training_on
 
 Batch = tuple[Tensor, Tensor]
 
@@ -32,10 +37,23 @@ class Classifier(LightningModule):
         warmup: The fraction of training over which the rate first rises from 0.
         label_smoothing: As in `torch.nn.CrossEntropyLoss`, in training only.
         compile: Train through torch.compile, with CUDA graphs on a GPU.
+        freeze: Parts of the backbone that do not learn, as name patterns such as `layers.[0-3]`.
     """
 
     mean: Tensor
     std: Tensor
+
+    # If set, these take the place of the recipe's optimiser and schedule.
+    make_optimizer: Callable[[Iterable[nn.Parameter]], Optimizer] | None = None
+    make_scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    scheduler_interval: str = "epoch"
+
+    seen: Record | None = None
+    loader_scaling: dict[str, Any] | None = None
+    has_learned = False  # the weights and the normalisation come from earlier training
+    is_loaded = False  # by prcn.load, so `run_config` tells of an earlier training
+    last_rate = 0.0  # of this epoch's latest optimiser step
+    _awaits_first_batch = False
 
     def __init__(
         self,
@@ -49,24 +67,11 @@ class Classifier(LightningModule):
         warmup: float = 0.0,
         label_smoothing: float = 0.0,
         compile: bool = False,
+        freeze: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        if optimizer not in ("sgd", "adam", "adamw") or schedule not in ("steps", "cosine"):
-            raise SettingsError(
-                "model.optimizer is sgd, adam or adamw; model.schedule is steps or cosine."
-            )
-        if not (lr > 0 and weight_decay >= 0):
-            raise SettingsError("model.lr must be above 0, and model.weight_decay at least 0.")
-        fractions = {
-            "momentum": [momentum],
-            "warmup": [warmup],
-            "label_smoothing": [label_smoothing],
-        }
-        for name, values in (fractions | {"lr_drops": list(lr_drops)}).items():
-            if not all(0 <= value <= 1 for value in values):
-                raise SettingsError(f"model.{name} takes fractions from 0 to 1, got {values}.")
         self.backbone = backbone
-        self.recipe: dict[str, Any] = {
+        self.recipe: recipe.Recipe = {
             "optimizer": optimizer,
             "lr": lr,
             "momentum": momentum,
@@ -76,124 +81,222 @@ class Classifier(LightningModule):
             "warmup": warmup,
             "label_smoothing": label_smoothing,
             "compile": compile,
+            "freeze": [freeze] if isinstance(freeze, str) else list(freeze),
         }
+        recipe.check(self.recipe)
+        recipe.freeze(backbone, self.recipe["freeze"])
         self.register_buffer("mean", torch.zeros(1))
         self.register_buffer("std", torch.ones(1))
         self.classes: list[str] = []
         self.image_shape: tuple[int, ...] = ()  # channels, height, width
-        self.seed = torch.initial_seed() % 2**32  # of the shuffling, augmentation and dropout
+        self.seed = torch.initial_seed() % 2**32  # of the shuffling and augmentation
         self.run_config: dict[str, Any] | None = None  # the command line's, if it built this
         self.scores = {stage: Scores() for stage in ("train", "val", "test")}
         self._compiled: Callable[[Tensor], Tensor] | None = None
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.backbone(
-            (images - self.mean[:, None, None]) / self.std[:, None, None]
-        )
+        mean, std = self.mean[:, None, None], self.std[:, None, None]
+        logits: Tensor = self.backbone((images - mean) / std)
         return logits
 
-    def setup(self, stage: str) -> None:
-        data = self._datamodule()
-        if stage == "fit" and not self.classes and hasattr(data, "normalization"):
-            self.classes, self.image_shape = (
-                list(data.classes),
-                (data.channels, data.size, data.size),
-            )
-            self.mean, self.std = (values.to(self.mean) for values in data.normalization())
-        if self.trainer.world_size > 1:  # DDP copies weights and connectomes from rank 0 likewise
-            self.seed = self.trainer.strategy.broadcast(self.seed)
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._hold_frozen_statistics()
+        return self
 
-    def _datamodule(self) -> Any:
+    def _hold_frozen_statistics(self) -> None:
+        recipe.hold_frozen_statistics(self.backbone, self.recipe.get("freeze", []))
+
+    # Setting up
+
+    @property
+    def data(self) -> Any:
+        """The data module, or None if the Trainer was given loaders."""
         return getattr(self.trainer, "datamodule", None)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        recipe = self.recipe
-        # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
-        fused = self.trainer.precision == "32-true" and self.device.type in ("cpu", "cuda")
-        shared = {
-            "lr": recipe["lr"],
-            "weight_decay": recipe["weight_decay"],
-            "fused": fused or None,
-        }
-        if recipe["optimizer"] == "sgd":
-            return torch.optim.SGD(self.parameters(), momentum=recipe["momentum"], **shared)
-        adam = torch.optim.Adam if recipe["optimizer"] == "adam" else torch.optim.AdamW
-        return adam(self.parameters(), betas=(recipe["momentum"], 0.999), **shared)
+    def configure_callbacks(self) -> list[Callback]:
+        essential.add_to(self.trainer)
+        return []
+
+    def setup(self, stage: str) -> None:
+        essential.add_to(self.trainer)  # in case a subclass has its own configure_callbacks
+        if self.trainer.world_size > 1:  # DDP copies weights and connectomes from rank 0 likewise
+            self.seed = self.trainer.strategy.broadcast(self.seed)
+        if stage == "fit":
+            self.fit_to_data()
+
+    def take_normalization(self, mean: Tensor, std: Tensor) -> None:
+        self.mean, self.std = mean.to(self.mean, copy=True), std.to(self.std, copy=True)
+
+    def fit_to_data(self) -> None:
+        """Takes the classes and the normalisation from the data, and readies the backbone."""
+        data = self.data
+        if data is None or self.classes:
+            return
+        self.classes = loaders.class_names(data) or []
+        self.image_shape = tuple(getattr(data, "image_shape", ()))
+        if hasattr(data, "normalization"):
+            mean, std = map(torch.as_tensor, data.normalization())
+            if not self.has_learned or mean.numel() != self.mean.numel():
+                self.take_normalization(mean.flatten(), std.flatten())
+        if not self.has_learned:
+            with isolate_rng(include_cuda=False):
+                self._ready_backbone()
+            self.has_learned = True
+
+    def _ready_backbone(self) -> None:
+        is_lazy = any(map(nn.parameter.is_lazy, self.parameters()))
+        prepare = getattr(self.backbone, "prepare_for_training", None)
+        if not is_lazy and prepare is None:
+            return
+        batches = loaders.NormalizedImages(self.data.train_dataloader(), self.mean, self.std)
+        if is_lazy:  # or the first checkpoint would have no weights
+            with torch.no_grad():
+                self.backbone(next(iter(batches)))
+        if prepare is not None:
+            prepare(batches)
+
+    def require_classes(self, classes: Sequence[str]) -> None:
+        if self.classes and list(classes) != self.classes:
+            raise DataError(
+                f"The model was trained on the classes {self.classes}, but the data has "
+                f"{list(classes)}. Use data with the same classes. `predict` labels other images, "
+                "and `fit --init_from` learns other classes."
+            )
+
+    def _require_the_datas_classes(self) -> None:
+        self.require_classes(loaders.class_names(self.data) or self.classes)
+
+    def on_fit_start(self) -> None:
+        self._require_the_datas_classes()
+        if not self.training:  # as from prcn.load. Lightning would leave BatchNorm switched off
+            super().train()
+        if hasattr(self.data, "training_seed"):
+            self.data.training_seed = self.seed
+        if hasattr(self.data, "image_hashes"):
+            self.seen = after_training_on(self.data.image_hashes(), self.seen)
+
+    def _learn_from_first_batch(self, images: Tensor, logits: Tensor) -> None:
+        """What a data module need not say: its image shape, its classes and its scale."""
+        if not isinstance(logits, Tensor) or logits.dim() != 2:
+            raise SettingsError(
+                f"{type(self.backbone).__name__} must return one tensor of logits, of shape "
+                "(images, classes). Wrap it in a module that does."
+            )
+        loader, outputs = self.trainer.train_dataloader, logits.shape[1]
+        self.image_shape = tuple(images.shape[1:])
+        self.classes = self.classes or loaders.class_names(self.data, loader) or []
+        self.classes = self.classes or [str(number) for number in range(outputs)]
+        if not hasattr(self.data, "image_hashes"):
+            self.loader_scaling = loaders.loader_scaling(loader, images)
+        if outputs < len(self.classes):
+            raise SettingsError(
+                f"The backbone has {outputs} outputs, but the data has {len(self.classes)} "
+                "classes. Give it more, or use a backbone that takes num_classes."
+            )
+
+    # Optimising
+
+    def configure_optimizers(self) -> Any:
+        if self.make_optimizer is not None:
+            optimizer = self.make_optimizer(self.parameters())
+        else:
+            # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
+            fused = self.trainer.precision == "32-true" and self.device.type in ("cpu", "cuda")
+            optimizer = recipe.make_optimizer(self.recipe, self.parameters(), fused)
+        if self.make_scheduler is None:
+            return optimizer
+        scheduler = self.make_scheduler(optimizer)
+        settings = {"scheduler": scheduler, "interval": self.scheduler_interval}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            settings["monitor"] = getattr(scheduler, "monitor", "val_loss")
+            if str(settings["monitor"]).startswith("val_"):
+                settings["frequency"] = self.trainer.check_val_every_n_epoch or 1
+        return {"optimizer": optimizer, "lr_scheduler": settings}
 
     def learning_rate(self, epoch: int, step: int, steps_per_epoch: float, epochs: int) -> float:
-        """A function of progress alone, so there is no scheduler state to restore or go stale."""
-        recipe, progress = self.recipe, (epoch + (step + 0.5) / steps_per_epoch) / epochs
-        if recipe["schedule"] == "cosine":
-            factor = (1 + math.cos(math.pi * min(progress, 1))) / 2
-        else:
-            factor = 0.1 ** sum(epoch >= round(drop * epochs, 6) for drop in recipe["lr_drops"])
-        if progress < recipe["warmup"]:
-            factor *= progress / recipe["warmup"]
-        return float(recipe["lr"] * factor)
+        return recipe.learning_rate(self.recipe, epoch, step, steps_per_epoch, epochs)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self.last_rate = float(optimizer.param_groups[0]["lr"])
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if not isinstance(scheduler, ReduceLROnPlateau) or self.scheduler_interval == "step":
+            super().lr_scheduler_step(scheduler, metric)
+
+    def _step_plateau_schedulers(self) -> None:
+        """Lightning steps these after the epoch's checkpoint, so a resume would lose a step."""
+        for config in self.trainer.lr_scheduler_configs:
+            is_due = (self.current_epoch + 1) % config.frequency == 0
+            metric = self.trainer.callback_metrics.get(config.monitor or "")
+            if isinstance(config.scheduler, ReduceLROnPlateau) and is_due and metric is not None:
+                config.scheduler.step(metric)
+
+    # Training
 
     def on_train_start(self) -> None:
-        if (self.trainer.max_epochs or 0) < 1:
-            raise SettingsError(
-                "The schedule is set in fractions of the epochs: set --trainer.max_epochs."
-            )
-        for optimizer in self.trainer.optimizers:  # today's settings win over a checkpoint's
-            for group in optimizer.param_groups:
-                group.update(optimizer.defaults)
+        self._hold_frozen_statistics()
+        self._awaits_first_batch = True
         if self.recipe["compile"]:
-            mode = "reduce-overhead" if self.device.type == "cuda" else None
+            mode = "reduce-overhead" if self._can_use_cuda_graphs() else None
             self._compiled = torch.compile(self.forward, mode=mode, dynamic=False)
+
+    def _can_use_cuda_graphs(self) -> bool:
+        """A graph's next run overwrites the gradients that accumulation would add to."""
+        callbacks = vars(self.trainer)["callbacks"]
+        is_scheduled = any(isinstance(c, GradientAccumulationScheduler) for c in callbacks)
+        accumulates = self.trainer.accumulate_grad_batches > 1 or is_scheduled
+        return self.device.type == "cuda" and not accumulates
 
     def on_train_end(self) -> None:
         self._compiled = None  # it cannot be pickled
 
     def on_train_epoch_start(self) -> None:
         self.scores["train"].clear()
-        # So that dropout too repeats after a resume.
-        torch.manual_seed(hash((self.seed, self.current_epoch, self.global_rank)) % 2**63)
+        self.scores["val"].clear()
+        self.last_rate = 0.0
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        trainer, (images, labels) = self.trainer, batch
-        progress = trainer.current_epoch, batch_idx, trainer.num_training_batches
-        rate = self.learning_rate(*progress, trainer.max_epochs or 1)
-        for group in trainer.optimizers[0].param_groups:
-            group["lr"] = rate
+        images, labels = loaders.images_and_labels(batch)
         logits = (self._compiled or self)(images)
+        if self._awaits_first_batch:
+            self._learn_from_first_batch(images, logits)
+            self._awaits_first_batch = False
         loss = F.cross_entropy(logits, labels, label_smoothing=self.recipe["label_smoothing"])
         self.scores["train"].add(loss, logits, labels)
         return loss
 
     def on_train_epoch_end(self) -> None:
         self._log_scores("train")
-        self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"], sync_dist=True)
-        # Checked once an epoch, before its checkpoint, because a check makes the host wait.
-        finite = torch.stack([value.isfinite().all() for value in self.state_dict().values()]).all()
-        healthy = math.isfinite(self.scores["train"].summary["loss"]) and bool(finite)
-        if not self.trainer.strategy.reduce_boolean_decision(healthy):
+        self.log("lr", self.last_rate, sync_dist=True)
+        self._stop_if_diverged()
+        self._step_plateau_schedulers()
+
+    def _stop_if_diverged(self) -> None:
+        """Checked once an epoch, before its checkpoint, because a check makes the host wait."""
+        # Other buffers may hold infinities on purpose, as attention masks do.
+        statistics = [buffer for name, buffer in self.named_buffers() if "running_" in name]
+        checks = [value.isfinite().all() for value in (*self.parameters(), *statistics)]
+        is_healthy = math.isfinite(self.scores["train"].summary["loss"])
+        is_healthy = is_healthy and bool(torch.stack(checks).all())
+        if not self.trainer.strategy.reduce_boolean_decision(is_healthy):
             raise DivergedError(
                 f"The loss or weights are not finite in epoch {self.current_epoch}, so training "
-                "stopped. The last checkpoint is from before that. Lower --model.lr, or set "
+                "stopped. The last checkpoint is from before that. Lower the learning rate, or set "
                 "--trainer.gradient_clip_val."
             )
 
-    def require_classes(self, classes: Sequence[str]) -> None:
-        if self.classes and list(classes) != self.classes:
-            raise SettingsError(
-                f"The model was trained on the classes {self.classes}, but the data has "
-                f"{list(classes)}. Use data with the same classes, or `predict`."
-            )
-
-    def on_fit_start(self) -> None:
-        self.require_classes(getattr(self._datamodule(), "classes", self.classes))
+    # Scoring
 
     def _start_evaluation(self, stage: str) -> None:
         self.scores[stage].clear()
-        self.require_classes(getattr(self._datamodule(), "classes", self.classes))
+        self._require_the_datas_classes()
         if self.trainer.world_size > 1:  # each has drifted to BatchNorm statistics of its own
             for buffer in self.buffers():
                 torch.distributed.broadcast(buffer, src=0)
 
     def _evaluate(self, stage: str, batch: Batch) -> None:
-        images, labels = batch
+        images, labels = loaders.images_and_labels(batch)
         if len(labels):  # a process's share of the last batch can be empty
             logits = self(images)
             self.scores[stage].add(F.cross_entropy(logits, labels), logits, labels)
@@ -206,7 +309,7 @@ class Classifier(LightningModule):
     def on_validation_start(self) -> None:
         self._start_evaluation("val")
 
-    def validation_step(self, batch: Batch) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._evaluate("val", batch)
 
     def on_validation_epoch_end(self) -> None:
@@ -215,38 +318,16 @@ class Classifier(LightningModule):
     def on_test_start(self) -> None:
         self._start_evaluation("test")
 
-    def test_step(self, batch: Batch) -> None:
+    def test_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._evaluate("test", batch)
 
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
 
-    def _config_of_objects(self) -> dict[str, Any]:
-        """What a config would have said, for a model that was built in Python."""
-        backbone = self.backbone.settings() if isinstance(self.backbone, Backbone) else None
-        config = {"seed_everything": self.seed, "model": {"backbone": backbone, **self.recipe}}
-        config["trainer"] = {
-            "max_epochs": self.trainer.max_epochs,
-            "gradient_clip_val": self.trainer.gradient_clip_val,
-        }
-        if hasattr(self._datamodule(), "settings"):
-            config["data"] = self._datamodule().settings()
-        return config
+    # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = {
-            "format_version": FORMAT_VERSION,
-            "config": self.run_config or self._config_of_objects(),
-            "classes": self.classes,
-            "image_shape": list(self.image_shape),
-            "seed": self.seed,
-        }
+        contents.store(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint[KEY]
-        self.classes, self.image_shape = stored["classes"], tuple(stored["image_shape"])
-        if self.run_config is None or self.run_config["seed_everything"] is False:
-            self.seed = stored["seed"]
-        self.mean, self.std = (
-            checkpoint["state_dict"][n].to(self.mean, copy=True) for n in ("mean", "std")
-        )
+        contents.restore(self, checkpoint)

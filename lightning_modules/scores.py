@@ -1,9 +1,13 @@
 """Loss and accuracy over an epoch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassConfusionMatrix, MulticlassStatScores
+from torchmetrics.classification import MulticlassConfusionMatrix
+
+from .loaders import class_numbers
 
 _MOST_CONFUSION_CLASSES = 1000  # the matrix grows with their square
 
@@ -15,37 +19,63 @@ class Scores:
         self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
         self.summary: dict[str, float] = {}
         self.confusion: Tensor | None = None
+        self._class_counts = torch.zeros(3, 0)  # rows: its images, guesses of it, right guesses
 
     def add(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
-        self._steps.append((loss.detach(), logits.detach().argmax(1), labels))
+        self._steps.append((loss.detach(), logits.detach().argmax(1), class_numbers(labels)))
 
     def clear(self) -> None:
         self._steps = []
+        self.summary = {}
 
     def summarize(self, classes: int, device: torch.device) -> dict[str, float]:
         """Over all processes, so each must call it, even one that saw no images."""
-        loss = MeanMetric(nan_strategy="disable").to(device)
-        counts = MulticlassStatScores(None, average="micro", validate_args=False).to(device)
-        confusion = None
-        if 2 <= classes <= _MOST_CONFUSION_CLASSES:
-            confusion = MulticlassConfusionMatrix(classes, validate_args=False).to(device)
         nothing = torch.zeros(0, dtype=torch.int64, device=device)
-        losses, predicted, labels = zip(
-            *self._steps or [(nothing.sum(), nothing, nothing)], strict=True
-        )
-        loss.update(
-            torch.stack(losses).float(), torch.tensor([len(part) for part in labels], device=device)
-        )
-        counts.update(torch.cat(predicted), torch.cat(labels))
-        if confusion is not None:
-            # A backbone may have spare outputs, and guesses of those have no column.
-            known = torch.cat(predicted) < classes
-            confusion.update(torch.cat(predicted)[known], torch.cat(labels)[known])
-            self.confusion = confusion.compute().cpu()
-        right, *_, samples = counts.compute().flatten().tolist()
+        steps = self._steps or [(nothing.sum(), nothing, nothing)]
+        losses, step_guesses, step_labels = zip(*steps, strict=True)
+        guesses, labels = torch.cat(step_guesses), torch.cat(step_labels)
+
+        loss = MeanMetric(nan_strategy="disable").to(device)
+        sizes = torch.tensor([len(part) for part in step_labels], device=device)
+        loss.update(torch.stack(losses).float(), sizes)
+
+        # A backbone may have spare outputs. One more column takes whatever is not a class.
+        kinds = labels, guesses, labels[guesses == labels]
+        counts = torch.stack([x.clamp(0, classes).bincount(minlength=classes + 1) for x in kinds])
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(counts)
+        self._class_counts = counts[:, :classes].cpu()
+        samples, _, right = counts.sum(1).tolist()
+
+        if 2 <= classes <= _MOST_CONFUSION_CLASSES:
+            confusion = MulticlassConfusionMatrix(classes + 1, validate_args=False).to(device)
+            confusion.update(guesses.clamp(0, classes), labels.clamp(0, classes))
+            self.confusion = confusion.compute()[:classes, :classes].cpu()
         self.summary = {
             "loss": loss.compute().item(),
             "accuracy": right / max(samples, 1),
             "samples": samples,
         }
         return self.summary
+
+    def by_class(self, names: list[str]) -> list[dict[str, Any]]:
+        """A row for each class. A share of no images is left empty."""
+
+        def share(part: int, whole: int) -> float | None:
+            return round(part / whole, 6) if whole else None
+
+        rows = []
+        for name, (samples, guessed, right) in zip(
+            names, self._class_counts.T.tolist(), strict=True
+        ):
+            rows.append(
+                {
+                    "class": name,
+                    "samples": samples,
+                    "correct": right,
+                    "precision": share(right, guessed),
+                    "recall": share(right, samples),
+                    "f1": share(2 * right, samples + guessed),
+                }
+            )
+        return rows

@@ -26,7 +26,8 @@ def configs_first(arguments: list[str]) -> list[str]:
 
     The agent also writes null as Python's None.
     """
-    configs, flags, remaining = [], [], iter(arguments)
+    configs, flags = [], []
+    remaining = iter(arguments)
     for argument in remaining:
         name, equals, value = argument.partition("=")
         if name in ("--config", "-c"):

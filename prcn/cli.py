@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+from .advice import needless_advice_hidden
 from .commands import COMMANDS, parser_for
 
 __all__ = ["COMMANDS", "main", "parser_for"]
@@ -40,7 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        import_module(f"prcn.{module}").run(command, arguments[1:])
+        run = import_module(f"prcn.{module}").run
+        with needless_advice_hidden():
+            run(command, arguments[1:])
     except Exception as error:
         if os.environ.get("PRCN_TRACEBACK") or not _user_can_fix(error):
             raise

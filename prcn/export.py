@@ -25,7 +25,9 @@ def run(command: str, arguments: list[str]) -> None:
     if output.suffix not in (".onnx", ".pt2"):
         raise SettingsError(f"--output must end in .onnx or .pt2, got {output}.")
     if output.suffix == ".onnx" and not find_spec("onnxscript"):
-        raise SettingsError("ONNX export needs two more packages. Run: pip install onnx onnxscript")
+        raise SettingsError(
+            "ONNX export needs more packages. Run: pip install onnx 'onnxscript>=0.6'"
+        )
 
     model = load(options.checkpoint)
     set_backend(model, "reference")
@@ -48,4 +50,5 @@ def run(command: str, arguments: list[str]) -> None:
             onnx.model.metadata_props["classes"] = classes
             onnx.save(partial, external_data=False)
     sizes = ", ".join(map(str, model.image_shape))
-    print(f"Wrote {output}. It takes float32 images of shape (batch, {sizes}), from 0 to 1.")
+    values = "scaled as its data module gave them" if model.loader_scaling else "from 0 to 1"
+    print(f"Wrote {output}. It takes float32 images of shape (batch, {sizes}), {values}.")

@@ -9,7 +9,7 @@ from prcn.datamodules.files import files_under
 from prcn.datamodules.images import ImageError, is_image
 
 from .commands import parser_for
-from .errors import MissingFileError, SettingsError
+from .errors import DivergedError, MissingFileError, SettingsError
 from .tables import write_csv
 from .trained import default_device, load, preprocess
 
@@ -27,7 +27,9 @@ def run(command: str, arguments: list[str]) -> None:
     source, output = options.input.expanduser(), options.output.expanduser()
     if output.suffix.lower() != ".csv":
         raise SettingsError(f"--output must end in .csv, got {output}.")
-    paths = [source] if source.is_file() else list(filter(is_image, files_under(source)))
+    paths = (
+        [source] if source.is_file() else list(filter(is_image, files_under(source, strict=True)))
+    )
     if not paths:
         raise MissingFileError(
             f"There are no images at {source}. Give --input a file or a folder of them."
@@ -46,6 +48,10 @@ def run(command: str, arguments: list[str]) -> None:
             continue
         with torch.inference_mode():
             logits = model(torch.cat(list(images.values())))[:, : len(model.classes)]
+        if not logits.isfinite().all():
+            raise DivergedError(
+                f"{options.ckpt_path} gives scores that are not finite. Use another checkpoint."
+            )
         confidences, labels = logits.softmax(1).max(1)
         for path, label, confidence in zip(
             images, labels.tolist(), confidences.tolist(), strict=True

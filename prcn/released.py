@@ -5,6 +5,7 @@ It installed `ops`, `datamodules` and `lightning_modules` under those bare names
 """
 
 import pkgutil
+import re
 import sys
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -15,7 +16,11 @@ from types import ModuleType
 from typing import Any
 
 BARE_NAMES = ("ops", "datamodules", "lightning_modules")
-MOVED_MODULES = {"prcn.lightning_modules.writing": "prcn.writing"}
+MOVED_MODULES = {
+    "prcn.lightning_modules.run_folder": "prcn.lightning_modules.callbacks.run_folder",
+    "prcn.lightning_modules.wandb_logging": "prcn.lightning_modules.callbacks.wandb_logging",
+    "prcn.lightning_modules.writing": "prcn.writing",
+}
 
 # Its config.yaml spells out Lightning's defaults of that time, and its result.json does not say
 # which settings were changed. These are the ones that are not null.
@@ -70,6 +75,24 @@ def present_class_path(class_path: str) -> str:
     package = class_path.partition(".")[0]
     is_the_users = _resolves(class_path) and not _is_aliased(package)
     return class_path if is_the_users else under_prcn(class_path)
+
+
+def with_present_class_paths(argument: str) -> str:
+    """A flag or a config's text, with `present_class_path` applied to what looks like one."""
+    bare_path = rf"(?<![\w./-])({'|'.join(BARE_NAMES)})(\.\w+)+"
+    return re.sub(bare_path, lambda match: present_class_path(match[0]), argument)
+
+
+def upgraded_config(config: Any) -> Any:
+    """A copy of a config that the release stored. In those, a bare name is always ours."""
+    if isinstance(config, list):
+        return [upgraded_config(item) for item in config]
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: under_prcn(value) if key == "class_path" else upgraded_config(value)
+        for key, value in config.items()
+    }
 
 
 def _is_aliased(package: str) -> bool:

@@ -1,8 +1,11 @@
 """What goes into a run's result.json."""
 
 import copy
+import math
 import platform
+import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from prcn.ops import backends
 from prcn.ops.layers import ConnectomeConv2d
 
 FORMAT_VERSION = 1
+Row = dict[str, float]  # of metrics.csv
 
 
 def count_filters(model: nn.Module) -> int:
@@ -50,13 +54,9 @@ def backend_in_use(model: nn.Module, device: torch.device) -> str:
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    names = (
-        [line for line in info.read_text().splitlines() if "model name" in line]
-        if info.exists()
-        else []
-    )
-    name = names[0].partition(":")[2].strip() if names else platform.machine()
+    name, info = platform.machine(), Path("/proc/cpuinfo")
+    if info.exists() and (found := re.search(r"model name\s*: (.*)", info.read_text())):
+        name = found[1].strip()
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
@@ -65,36 +65,56 @@ def commit() -> str | None:
     checkout = Path(__file__).parent.parent
     if not (checkout / ".git").exists():
         return None
+    command = ["git", "describe", "--always", "--dirty"]
     try:
-        command = ["git", "describe", "--always", "--dirty"]
-        return (
-            subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip()
-            or None
-        )
-    except OSError:
+        described = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+    except OSError:  # git is not installed
+        return None
+    return described.stdout.strip() or None
+
+
+def _if_measurable(measure: Callable[[], Any]) -> Any:
+    """A user's network may defeat a measure in any way, and that must not lose the run."""
+    try:
+        return measure()
+    except Exception:
         return None
 
 
-def describe_run(model: Classifier, history: list[dict[str, float]]) -> dict[str, Any]:
+def _epoch_scores(history: list[Row], tested: Row | None) -> dict[str, Any]:
+    """Those of the tested epoch, or the latest of each if the last weights were tested."""
+    rows = history if tested is None else [tested]
+    names = "train_loss", "train_accuracy", "val_loss", "val_accuracy"
+    scores: dict[str, Any] = {name: row[name] for row in rows for name in names if name in row}
+    scores["test_weights"] = "last" if tested is None else "best"
+    scores["tested_epoch"] = rows[-1]["epoch"] if rows else None
+    return scores
+
+
+def describe_run(
+    model: Classifier, history: list[Row], tested: Row | None = None
+) -> dict[str, Any]:
+    """`tested` is the row of the epoch that was tested, if that was chosen by validation."""
     trainer, backbone = model.trainer, model.backbone
     device = trainer.strategy.root_device
     result: dict[str, Any] = {"format_version": FORMAT_VERSION}
     result |= {f"test_{name}": value for name, value in model.scores["test"].summary.items()}
+    result |= _epoch_scores(history, tested)
     result |= {
-        name: value for row in history for name, value in row.items() if name.startswith("val_")
-    }
-    return result | {
-        "parameters": sum(parameter.numel() for parameter in backbone.parameters()),
-        "filters": count_filters(backbone),
-        "multiply_adds": count_multiply_adds(backbone, model.image_shape)
-        if model.image_shape
-        else None,
+        "parameters": _if_measurable(lambda: sum(p.numel() for p in backbone.parameters())),
+        "filters": _if_measurable(lambda: count_filters(backbone)),
+        "multiply_adds": _if_measurable(lambda: count_multiply_adds(backbone, model.image_shape)),
         "backend": backend_in_use(backbone, device),
         "seed": model.seed,
-        "epochs": len(history),
+        "epochs": len({row["step"] for row in history}),  # SWA ends with one that takes no step
         "seconds": round(sum(row["seconds"] for row in history), 3),
         "processes": trainer.world_size,
         "hardware": hardware(device),
         "torch": str(torch.__version__),
-        "commit": commit(),
     }
+    measured = {name: value for name, value in result.items() if _is_a_value(value)}
+    return measured | {"commit": commit()}
+
+
+def _is_a_value(value: Any) -> bool:
+    return math.isfinite(value) if isinstance(value, float) else value is not None

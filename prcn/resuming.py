@@ -1,24 +1,24 @@
 """What a checkpoint restores, and which flags may be given beside it."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 from prcn.lightning_modules.checkpoints import KEY
 
-from .errors import FolderTakenError, SettingsError
-from .run_files import RESULT, folder_of
+from .errors import CheckpointError, FolderTakenError, SettingsError
+from .run_files import LAST, RESULT, folder_of
 from .settings import dotted
 
 _ALWAYS_FREE = ("model.backbone.backend", "model.compile")
+_OPTIMIZING = ("optimizer", "lr_scheduler")
 
 
 def restored_config(checkpoint: dict[str, Any], command: str) -> dict[str, Any]:
     """A resumed run gets everything back. Scoring leaves out the training's devices and loggers."""
-    config = dict(checkpoint[KEY]["config"])
+    config: dict[str, Any] = copy.deepcopy(checkpoint[KEY]["config"])
     if config["model"]["backbone"] is None:
-        config["model"] = {
-            name: value for name, value in config["model"].items() if name != "backbone"
-        }
+        del config["model"]["backbone"]
     if command == "fit":
         return config
     precision = config["trainer"].get("precision")
@@ -26,16 +26,39 @@ def restored_config(checkpoint: dict[str, Any], command: str) -> dict[str, Any]:
     return kept | {"trainer": {"precision": precision}}
 
 
+def _fixed_prefixes(before: dict[str, Any], command: str) -> tuple[str, ...]:
+    if command != "fit":
+        return ("model.",)
+    fixed = ("model.backbone.", "model.optimizer", *_OPTIMIZING)
+    if before.get("lr_scheduler"):  # its state in the checkpoint holds the optimiser's settings
+        return (*fixed, "model.lr", "model.momentum", "model.weight_decay")
+    return fixed
+
+
 def refuse_changes(before: dict[str, Any], now: dict[str, Any], command: str) -> None:
     """Refuses a setting that the checkpoint would override, or that could have no effect."""
-    fixed = ("model.backbone.", "model.optimizer") if command == "fit" else ("model.",)
+    fixed = _fixed_prefixes(before, command)
     before, now = dotted(before), dotted(now)
-    for name, value in before.items():
-        if name.startswith(fixed) and name not in _ALWAYS_FREE and now.get(name) != value:
+    added = [name for name in now if name.startswith(_OPTIMIZING)]
+    for name in [*added, *before]:
+        if (
+            name.startswith(fixed)
+            and name not in _ALWAYS_FREE
+            and now.get(name) != before.get(name)
+        ):
             raise SettingsError(
                 f"--{name}={now.get(name)} conflicts with the checkpoint, which was trained with "
-                f"{value}. Leave the flag out, or start a new run without --ckpt_path."
+                f"{before.get(name)}. Leave the flag out, or start a new run from its weights "
+                "with `fit --init_from`."
             )
+
+
+def require_training_state(path: str, checkpoint: dict[str, Any]) -> None:
+    if not checkpoint.get("optimizer_states") or "lr_schedulers" not in checkpoint:
+        raise CheckpointError(
+            f"{path} holds weights but no optimiser state, so it cannot be resumed. Resume from "
+            f"the run's {LAST}, or start a new run with `fit --init_from={path}`."
+        )
 
 
 def folder_to_resume(path: str, checkpoint: dict[str, Any], max_epochs: int) -> Path | None:

@@ -11,6 +11,8 @@ CONFUSION = "confusion.png"
 CHECKPOINTS = "checkpoints"
 LAST = f"{CHECKPOINTS}/last.ckpt"
 BEST = f"{CHECKPOINTS}/best.ckpt"
+CALLBACK_CHECKPOINTS = f"{CHECKPOINTS}/callbacks"  # those of a user's ModelCheckpoint
+SLURM_JOB = "slurm_job"
 # A sweep adds these.
 LOG = "log.txt"
 FAILURE = "error.txt"
@@ -22,9 +24,10 @@ def is_run_folder(folder: Path) -> bool:
 
 def folder_of(checkpoint: str | Path) -> Path | None:
     """The run that a checkpoint lies in, if any."""
-    folder = Path(checkpoint).expanduser().resolve().parent
-    in_a_run = folder.name == CHECKPOINTS and is_run_folder(folder.parent)
-    return folder.parent if in_a_run else None
+    for folder in Path(checkpoint).expanduser().resolve().parents[:2]:
+        if folder.name == CHECKPOINTS and is_run_folder(folder.parent):
+            return folder.parent
+    return None
 
 
 def folder_name(text: str) -> str:

@@ -23,6 +23,11 @@ class Fault(Callback):
             return
         if kind == "sigterm":
             os.kill(os.getpid(), signal.SIGTERM)
+        elif kind == "requeue":  # Slurm's warning, and then its end to the job
+            os.kill(os.getpid(), signal.SIGUSR1)
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif kind == "bug":
+            raise ValueError("a bug in a callback")
         elif kind == "nan":
             next(model.parameters()).data.fill_(torch.nan)
         elif kind in ("full", "killed while saving"):
@@ -42,3 +47,32 @@ class RecordRanks(Callback):
             ]
             record = {"connectomes": connectomes, "images": batch[0]}
             torch.save(record, Path(os.environ["RECORD_TO"], f"rank{trainer.global_rank}.pt"))
+
+
+class Spy(Callback):
+    """Keeps the optimiser, and the rate of each epoch's last step."""
+
+    optimizer, rates = None, {}
+
+    def on_fit_start(self, trainer, model):
+        Spy.optimizer, Spy.rates = trainer.optimizers[0], {}
+
+    def on_before_optimizer_step(self, trainer, model, optimizer):
+        Spy.rates[trainer.current_epoch] = optimizer.param_groups[0]["lr"]
+
+
+class OwnRate(Callback):
+    def on_train_epoch_start(self, trainer, model):
+        if trainer.current_epoch == 1:
+            trainer.optimizers[0].param_groups[0]["lr"] = 0.123
+        self.log("my_metric", 7.0)
+
+
+class KeepsAnObject(Callback):
+    def state_dict(self):
+        return {"rank": RecordRanks()}
+
+
+class SpoilsTheTest(Callback):
+    def on_test_batch_start(self, trainer, model, batch, batch_idx):
+        batch[0][0] = torch.nan

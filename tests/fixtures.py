@@ -91,6 +91,31 @@ def write_files(folder, files):
 PICTURE_COLOURS = {"=rouge é": (200, 0, 0), "blue sky": (0, 0, 200), "green": (0, 200, 0)}
 
 
+def noise_files(numbers, prefix=""):
+    """Pictures that all differ, and that do not depend on which others are asked for."""
+    files = {}
+    for label, name in enumerate("abc"):
+        for number in numbers:
+            pixels = np.random.default_rng([label, number]).integers(0, 256, (8, 8, 3), np.uint8)
+            file = io.BytesIO()
+            Image.fromarray(pixels).save(file, "PNG")
+            files[f"{prefix}{name}/{number:03}.png"] = file.getvalue()
+    return files
+
+
+def write_arrays(path, shape=(8, 12), classes=3, **changes):
+    """Keras's keys. A change of None leaves that array out."""
+    random, arrays = np.random.default_rng(0), {}
+    for part, count in ("train", 30), ("test", 12):
+        labels = np.arange(count) % classes
+        brightness = (60 * labels).reshape(-1, *[1] * len(shape))
+        arrays[f"x_{part}"] = (random.integers(0, 70, (count, *shape)) + brightness).astype("uint8")
+        arrays[f"y_{part}"] = labels
+    arrays |= changes
+    np.savez(path, **{name: array for name, array in arrays.items() if array is not None})
+    return path
+
+
 def picture_files(count=10, prefix=""):
     return {
         f"{prefix}{name}/{index}.png": png(

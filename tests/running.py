@@ -44,6 +44,20 @@ def small_fit(data_root, epochs=2):
     ]
 
 
+def tiny_fit(root, run, *flags, epochs=2):
+    """The smallest network, on a folder of pictures or an .npz file."""
+    data = ["--data.size=8"] if root.is_dir() else ["--data=prcn.datamodules.Arrays"]
+    return [
+        *("fit", "--config=image_folder", *data, f"--data.root={root}", "--data.batch_size=8"),
+        *("--data.shift=1", "--model.backbone.widths=[4,4]", f"--trainer.max_epochs={epochs}"),
+        *("--trainer.accelerator=cpu", f"--run_dir={run}", *flags),
+    ]
+
+
+def column(run, name):
+    return [float(row[name]) for row in read_csv(run / "metrics.csv")]
+
+
 def last(run):
     return run / "checkpoints" / "last.ckpt"
 

@@ -7,7 +7,9 @@ from prcn.ops import NPTNConv2d, PRCConv2d
 from prcn.ops.norm_pool import NormActPool
 from prcn.ops.shapes import require_divisible, require_positive
 from prcn.ops.thin_conv import PoolingNetwork
-from torch import nn
+from torch import Tensor, nn
+
+from prcn.errors import SettingsError
 
 from .base import Backbone
 
@@ -32,7 +34,18 @@ def _width(width: int | None, G: int) -> int:
     return max(1, _FIRST_FILTERS // G) if width is None else width
 
 
-class MNISTConvNet(Backbone):
+class DigitNetwork(Backbone):
+    def forward(self, images: Tensor) -> Tensor:
+        channels, height, width = images.shape[-3:]
+        if channels != 1 or (height // 9) * (width // 9) != 9:
+            raise SettingsError(
+                f"{type(self).__name__} takes grey images of 28×28, but these are {channels}×"
+                f"{height}×{width}. PRCNet and ConvNet take any, as in --config image_folder."
+            )
+        return super().forward(images)
+
+
+class MNISTConvNet(DigitNetwork):
     """The ConvNet baselines.
 
     Args:
@@ -53,7 +66,7 @@ class MNISTConvNet(Backbone):
         self.layers = _network(layer, width, backend)
 
 
-class MNISTNPTN(Backbone):
+class MNISTNPTN(DigitNetwork):
     """The NPTN baseline.
 
     Args:
@@ -71,7 +84,7 @@ class MNISTNPTN(Backbone):
         self.layers = _network(layer, _width(width, G), backend)
 
 
-class MNISTPRC(Backbone):
+class MNISTPRC(DigitNetwork):
     """The PRC-NPTN.
 
     Args:

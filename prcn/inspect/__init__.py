@@ -1,17 +1,24 @@
 """inspect: measures and draws the invariance that checkpoints have learned."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
+from lightning import LightningDataModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 
 from prcn.datamodules import ImageDataModule
 from prcn.datamodules.batches import generator_for
+from prcn.lightning_modules import loaders
 
 from ..commands import parser_for
 from ..errors import SettingsError
 from ..run_files import folder_name, folder_of
 from ..tables import write_csv
-from ..trained import build, default_device, load
+from ..trained import default_device, load
+from ..training import TrainingCLI
+from ..training.data_checks import note
 from . import draw, measure
 
 _FEATURE_SAMPLES = 128  # images for the per-layer measures, which expand every map
@@ -26,24 +33,48 @@ def _names(checkpoints: list[str], given: list[str] | None) -> list[str]:
     return [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names, 1)]
 
 
-def _subject(checkpoint: str, name: str, root: str | None, samples: int) -> measure.Subject:
+def _test_images(data: Any, samples: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ours come untransformed and at random. A user's are the first that its loader gives."""
+    if isinstance(data, ImageDataModule):
+        test = data.sets["test"]
+        chosen = torch.randperm(len(test.labels), generator=generator_for("inspect"))[:samples]
+        (pixels,) = test.read(chosen, [len(chosen)], device)
+        return pixels / 255, test.labels[chosen].to(device)
+    stage = "test" if is_overridden("test_dataloader", data, LightningDataModule) else "val"
+    if not is_overridden(f"{stage}_dataloader", data, LightningDataModule):
+        raise SettingsError(f"{type(data).__name__} has no test_dataloader to measure on. Add one.")
+    data.setup("test" if stage == "test" else "fit")
+    images: list[Tensor] = []
+    labels: list[Tensor] = []
+    for batch in getattr(data, f"{stage}_dataloader")():
+        some_images, some_labels = loaders.images_and_labels(batch)
+        images += some_images.float()
+        labels += loaders.class_numbers(some_labels)
+        if len(labels) >= samples:
+            break
+    return torch.stack(images[:samples]).to(device), torch.stack(labels[:samples]).to(device)
+
+
+def _subject(checkpoint: str, name: str, data_flags: list[str], samples: int) -> measure.Subject:
     model = load(checkpoint).to(default_device())
-    settings = (model.run_config or {}).get("data")
-    if settings is None:
+    if not (model.run_config or {}).get("data"):
         raise SettingsError(
-            f"{checkpoint} was not trained on a prcn data module, so it has no test set."
+            f"{checkpoint} was trained from Python on data that it cannot rebuild, so it has no "
+            "test set. Train it with `fit`."
         )
-    if root is not None:
-        settings["init_args"]["root"] = root
-    data = build(ImageDataModule, settings)
-    model.require_classes(data.classes)
+    # As `test` builds it, so that a data module that splits at random splits alike.
+    as_in_test = TrainingCLI("test", [f"--ckpt_path={checkpoint}", *data_flags])
+    data = as_in_test.datamodule
     data.prepare_data()
-    data.setup("test")
-    test = data.sets["test"]
-    chosen = torch.randperm(len(test.labels), generator=generator_for("inspect"))[:samples]
-    (pixels,) = test.read(chosen, [len(chosen)], model.device)
-    trained = {kind: getattr(data, kind) for kind in measure.TRANSFORMATIONS}
-    return measure.Subject(name, model, pixels / 255, test.labels[chosen].to(model.device), trained)
+    trained = dict.fromkeys(measure.TRANSFORMATIONS, 0.0)
+    if isinstance(data, ImageDataModule):
+        model.require_classes(list(map(str, data.classes)))
+        data.setup("test")
+        trained = {kind: getattr(data, kind) for kind in measure.TRANSFORMATIONS}
+        if as_in_test.trained_on is not None:
+            for text in as_in_test.trained_on.check(data, ("test",)):
+                note(text)
+    return measure.Subject(name, model, *_test_images(data, samples, model.device), trained)
 
 
 @torch.no_grad()
@@ -56,18 +87,27 @@ def run(command: str, arguments: list[str]) -> None:
     )
     parser.add_argument("--data.root", dest="root", help="where the data is, if it has moved")
     parser.add_argument(
+        "--allow_changed_data", choices=["true", "false"], default="false", help="as in `test`"
+    )
+    parser.add_argument(
         "--samples", type=int, default=1000, help="test images; default: %(default)s"
     )
     parser.add_argument(
         "--units", type=int, default=24, help="units drawn per layer; default: %(default)s"
     )
     options = parser.parse_args(arguments)
-    if options.samples < 2 or options.units < 1:
-        raise SettingsError("--samples must be at least 2, and --units at least 1.")
+    if options.samples < 2:
+        raise SettingsError(f"--samples must be at least 2, got {options.samples}.")
+    if options.units < 1:
+        raise SettingsError(f"--units must be at least 1, got {options.units}.")
+    data_flags = [f"--allow_changed_data={options.allow_changed_data}"]
+    if options.root is not None:
+        data_flags.append(f"--data.root={options.root}")
     named = zip(options.checkpoints, _names(options.checkpoints, options.names), strict=True)
-    subjects = [_subject(path, name, options.root, options.samples) for path, name in named]
+    subjects = [_subject(path, name, data_flags, options.samples) for path, name in named]
 
-    out, curves, variances, wires = options.out.expanduser(), [], [], []
+    out = options.out.expanduser()
+    curves, variances, wires = [], [], []
     for number, subject in enumerate(subjects, 1):
         print(f"Measuring {subject.name} on {len(subject.labels)} images")
         curves += measure.accuracy_curves(subject)

@@ -1,0 +1,153 @@
+"""Every callback and logger that Lightning ships works, or is refused by name before training."""
+
+import json
+from importlib.util import find_spec
+
+import pytest
+import torch
+from lightning.pytorch import callbacks as shipped_callbacks
+from lightning.pytorch import loggers as shipped_loggers
+
+import prcn as package
+from tests import callbacks
+from tests.fixtures import write_arrays
+from tests.running import column, last, prcn, read_csv, refused, result_of, tiny_fit
+
+# Name: its arguments.
+WORKING = {
+    "Callback": {},
+    "Checkpoint": {},
+    "DeviceStatsMonitor": {"cpu_stats": False},
+    "EarlyStopping": {"monitor": "val_loss"},
+    "EMAWeightAveraging": {"decay": 0.5},
+    "GradientAccumulationScheduler": {"scheduling": {1: 2}},
+    "LambdaCallback": {},
+    "LearningRateMonitor": {},
+    "ModelCheckpoint": {"monitor": "val_loss", "save_last": True},
+    "ModelPruning": {"pruning_fn": "l1_unstructured", "amount": 0.2},
+    "ModelSummary": {"max_depth": 3},
+    "RichModelSummary": {},
+    "RichProgressBar": {},
+    "SpikeDetection": {},
+    "StochasticWeightAveraging": {"swa_lrs": 0.05, "swa_epoch_start": 1},
+    "ThroughputMonitor": {"batch_size_fn": "builtins.len"},
+    "Timer": {"duration": "00:01:00:00"},
+    "TQDMProgressBar": {},
+    "WeightAveraging": {},
+    "CSVLogger": {"save_dir": "my_logs"},
+    "TensorBoardLogger": {"save_dir": "my_logs"},
+    "MLFlowLogger": {},
+    "WandbLogger": {"offline": True},
+}
+NEEDS = {
+    "RichModelSummary": "rich",
+    "RichProgressBar": "rich",
+    "TensorBoardLogger": "tensorboard",
+    "MLFlowLogger": "mlflow",
+    "CometLogger": "comet_ml",
+    "LitLogger": "litlogger",
+}
+REFUSED = {
+    "BackboneFinetuning": {},
+    "BaseFinetuning": {},
+    "BasePredictionWriter": {},
+    "BatchSizeFinder": {},
+    "LearningRateFinder": {},
+    "OnExceptionCheckpoint": {"dirpath": "."},
+    "ProgressBar": {},
+    "Logger": {},
+}
+SHIPPED = [*shipped_callbacks.__all__, *shipped_loggers.__all__]
+
+
+def flag(name, **arguments):
+    module = "loggers" if name.endswith("Logger") else "callbacks"
+    part = json.dumps({"class_path": f"lightning.pytorch.{module}.{name}", "init_args": arguments})
+    return f"--trainer.logger={part}" if module == "loggers" else f"--trainer.callbacks+={part}"
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def arguments(*flags, shape=(8, 8, 3), epochs=2):
+        data = write_arrays(tmp_path / "data.npz", shape)
+        return tiny_fit(data, tmp_path / "run", "--data.val_fraction=0.2", *flags, epochs=epochs)
+
+    return arguments
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3)], ids=["grey", "colour"])
+@pytest.mark.parametrize("name", SHIPPED)
+def test_it_works_or_is_refused_by_name(tmp_path, fit, capsys, name, shape):
+    run = tmp_path / "run"
+    if name in REFUSED or (name in NEEDS and not find_spec(NEEDS[name])):
+        arguments = (WORKING | REFUSED).get(name, {})
+        assert name in refused(capsys, *fit(flag(name, **arguments), shape=shape))
+        assert not run.exists()
+        return
+    if name not in WORKING:
+        pytest.skip(f"{name} would log to a hosted service")
+    if name == "WandbLogger" and len(shape) == 2:
+        pytest.skip("it is slow to start, and is given no image")
+    prcn(*fit(flag(name, **WORKING[name]), shape=shape))
+    if name == "WandbLogger":
+        import wandb
+
+        wandb.finish()
+    elif not name.endswith("Logger"):
+        assert {path.name for path in tmp_path.iterdir()} == {"data.npz", "run"}
+
+    # The checkpoint holds the weights that were tested.
+    data = package.trained.build(object, package.load(last(run)).run_config["data"])
+    data.setup("test")
+    images, labels = data.sets["test"].images / 255, data.sets["test"].labels
+    loss = torch.nn.functional.cross_entropy(package.load(last(run))(images), labels)
+    assert loss.item() == pytest.approx(result_of(run)["test_loss"], rel=1e-4)
+    assert result_of(run)["epochs"] == 2
+
+
+def test_the_rate_monitor_logs_the_rate_that_trains(tmp_path, fit):
+    prcn(*fit(flag("LearningRateMonitor"), "--model.schedule=steps", "--model.warmup=0", epochs=4))
+    (log,) = (tmp_path / "run").glob("logs/*/metrics.csv")
+    logged = [float(row["lr-AdamW"]) for row in read_csv(log) if row["lr-AdamW"]]
+    assert logged == pytest.approx(column(tmp_path / "run", "lr"))
+
+
+def test_a_users_checkpoint_lies_in_the_run_and_resumes_with_every_row(tmp_path, fit):
+    logger = flag("CSVLogger", save_dir="my_logs")
+    prcn(*fit(flag("ModelCheckpoint", save_top_k=-1), logger, callbacks.flag("OwnRate")))
+    first, _ = sorted(tmp_path.glob("run/checkpoints/callbacks/*.ckpt"))
+    assert not list(tmp_path.glob("my_logs/**/*.ckpt"))
+    prcn("fit", f"--ckpt_path={first}", "--run_dir=again")
+    assert column(tmp_path / "again", "val_loss") == column(tmp_path / "run", "val_loss")
+    assert column(tmp_path / "run", "my_metric") == [7, 7]
+
+
+def test_a_checkpoint_without_optimizer_state_scores_but_does_not_resume(tmp_path, fit, capsys):
+    prcn(*fit(flag("ModelCheckpoint", save_weights_only=True)))
+    (path,) = tmp_path.glob("run/checkpoints/callbacks/*.ckpt")
+    prcn("test", f"--ckpt_path={path}")
+    assert f"test_loss: {result_of(tmp_path / 'run')['test_loss']:.4f}" in capsys.readouterr().out
+    message = refused(capsys, "fit", f"--ckpt_path={path}", "--trainer.max_epochs=3")
+    assert str(path) in message and "no optimiser state" in message and "--init_from" in message
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (flag("EarlyStopping", monitor="val_acc"), "EarlyStopping goes by val_acc"),
+        (callbacks.flag("KeepsAnObject"), "holds objects of tests.callbacks.RecordRanks"),
+    ],
+)
+def test_what_would_fail_later_is_refused_before_the_first_epoch(
+    tmp_path, fit, capsys, part, message
+):
+    assert message in refused(capsys, *fit(part))
+    assert not (tmp_path / "run" / "metrics.csv").exists()
+
+
+def test_a_bug_keeps_its_traceback(fit, monkeypatch):
+    monkeypatch.setenv("FAULT", "bug:0:0")
+    with pytest.raises(ValueError, match="a bug in a callback"):
+        prcn(*fit(callbacks.flag("Fault")))
