@@ -20,7 +20,7 @@ from prcn.writing import replacing
 from .recipe import LAST_SCHEDULED
 
 KEY = "prcn"  # our entry in Lightning's checkpoint; contents.py says what is in it
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Callbacks and data modules often store these. Building one runs no code of the file's choosing.
 _HARMLESS: list[Any] = [
@@ -70,11 +70,9 @@ def _load(path: Path) -> Any:
             ) from error
 
 
-def _upgrade(checkpoint: dict[str, Any]) -> None:
-    """Release 0.1.0 wrote the same format, with fewer entries and with bare class paths."""
+def _upgrade_format_1(checkpoint: dict[str, Any]) -> None:
+    """It has bare class paths, and no `seen`. The layers read its form of connectome themselves."""
     ours = checkpoint[KEY]
-    if "seen" in ours:
-        return
     ours["config"] = upgraded_config(ours["config"])
     for optimizer in checkpoint.get("optimizer_states", []):
         for group in optimizer["param_groups"]:
@@ -91,11 +89,13 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     checkpoint = _load(path)
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get(KEY), dict):
         raise CheckpointError(f"{path} is not a prcn checkpoint. Use one that `prcn fit` wrote.")
-    if (version := checkpoint[KEY].get("format_version")) != FORMAT_VERSION:
+    version = checkpoint[KEY].get("format_version")
+    if version == 1:
+        _upgrade_format_1(checkpoint)
+    elif version != FORMAT_VERSION:
         raise CheckpointError(
-            f"{path} has format {version}, and this prcn reads {FORMAT_VERSION}. Upgrade prcn."
+            f"{path} has format {version}, which is newer than this prcn. Upgrade prcn."
         )
-    _upgrade(checkpoint)
     return checkpoint
 
 

@@ -49,6 +49,7 @@ class Classifier(LightningModule):
     scheduler_interval: str = "epoch"
 
     seen: Record | None = None
+    data_fingerprint: str | None = None
     loader_scaling: dict[str, Any] | None = None
     has_learned = False  # the weights and the normalisation come from earlier training
     is_loaded = False  # by prcn.load, so `run_config` tells of an earlier training
@@ -175,6 +176,7 @@ class Classifier(LightningModule):
             self.data.training_seed = self.seed
         if hasattr(self.data, "image_hashes"):
             self.seen = after_training_on(self.data.image_hashes(), self.seen)
+            self.data_fingerprint = self.data.fingerprint()
 
     def _learn_from_first_batch(self, images: Tensor, logits: Tensor) -> None:
         """What a data module need not say: its image shape, its classes and its scale."""

@@ -49,6 +49,7 @@ def store(model: "Classifier", checkpoint: dict[str, Any]) -> None:
         "image_shape": list(model.image_shape),
         "seed": model.seed,
         "seen": model.seen,
+        "data_fingerprint": model.data_fingerprint,
         "loader_scaling": model.loader_scaling,
     }
     # A data module's save_hyperparameters() may hold any object, and the config has its settings.

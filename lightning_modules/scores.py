@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from .loaders import class_numbers
@@ -35,15 +34,16 @@ class Scores:
         losses, step_guesses, step_labels = zip(*steps, strict=True)
         guesses, labels = torch.cat(step_guesses), torch.cat(step_labels)
 
-        loss = MeanMetric(nan_strategy="disable").to(device)
+        # Not torchmetrics' MeanMetric: it either drops a NaN or ignores the batches' sizes.
         sizes = torch.tensor([len(part) for part in step_labels], device=device)
-        loss.update(torch.stack(losses).float(), sizes)
+        total_loss = (torch.stack(losses).float() * sizes).sum()
 
         # A backbone may have spare outputs. One more column takes whatever is not a class.
         kinds = labels, guesses, labels[guesses == labels]
         counts = torch.stack([x.clamp(0, classes).bincount(minlength=classes + 1) for x in kinds])
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.all_reduce(counts)
+            torch.distributed.all_reduce(total_loss)
         self._class_counts = counts[:, :classes].cpu()
         samples, _, right = counts.sum(1).tolist()
 
@@ -52,7 +52,7 @@ class Scores:
             confusion.update(guesses.clamp(0, classes), labels.clamp(0, classes))
             self.confusion = confusion.compute()[:classes, :classes].cpu()
         self.summary = {
-            "loss": loss.compute().item(),
+            "loss": total_loss.item() / max(samples, 1),
             "accuracy": right / max(samples, 1),
             "samples": samples,
         }

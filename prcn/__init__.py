@@ -10,12 +10,23 @@ if not (Path(__file__).parent / "ops").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from .ops import NPTNConv2d, PRCConv2d, connectome_conv2d, connectome_pool, convert, set_backend
+    from .ops import (
+        NPTNConv2d,
+        PRCConv1d,
+        PRCConv2d,
+        PRCConv3d,
+        connectome_conv2d,
+        connectome_pool,
+        convert,
+        set_backend,
+    )
     from .trained import load, preprocess
 
 __all__ = [
     "NPTNConv2d",
+    "PRCConv1d",
     "PRCConv2d",
+    "PRCConv3d",
     "connectome_conv2d",
     "connectome_pool",
     "convert",

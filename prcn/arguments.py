@@ -1,7 +1,9 @@
 """Puts the arguments of fit, validate and test in the order in which they should win."""
 
+import os
 from pathlib import Path
 
+from .agent_arguments import plain_flags
 from .errors import MissingFileError
 
 _HERE = Path(__file__).parent
@@ -22,19 +24,14 @@ def find_config(name: str) -> Path:
 
 
 def configs_first(arguments: list[str]) -> list[str]:
-    """A flag wins over a config wherever it stands, since a W&B agent chooses the order.
-
-    The agent also writes null as Python's None.
-    """
+    """A flag wins over a config wherever it stands, since a W&B agent chooses the order."""
     configs, flags = [], []
-    remaining = iter(arguments)
-    for argument in remaining:
-        name, equals, value = argument.partition("=")
-        if name in ("--config", "-c"):
-            value = value if equals else next(remaining, "")
+    for argument in plain_flags(arguments, bare_flags_are_true="WANDB_SWEEP_ID" in os.environ):
+        name, _, value = argument.partition("=")
+        if name == "--config":
             configs.append(f"--config={value if value.startswith('{') else find_config(value)}")
         else:
-            flags.append(f"{name}=null" if value == "None" else argument)
+            flags.append(argument)
     return configs + flags
 
 

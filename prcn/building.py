@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
+from lightning.pytorch.cli import instantiate_class
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -20,11 +21,9 @@ def without_chatter(message: str) -> str:
     return "\n  ".join(dict.fromkeys(line for line in causes if "NoneType" not in line))
 
 
-def _parse(kind: type, settings: dict[str, Any], **options: Any) -> tuple[ArgumentParser, Any]:
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments(kind, "value", required=True, fail_untyped=False, **options)
+def _parse(parser: ArgumentParser, settings: dict[str, Any]) -> Any:
     try:
-        return parser, parser.parse_object({"value": settings})
+        return parser.parse_object({"value": settings})
     except ArgumentError as error:
         raise SettingsError(
             f"{settings['class_path']} cannot be built here: {without_chatter(str(error))}\n"
@@ -34,8 +33,15 @@ def _parse(kind: type, settings: dict[str, Any], **options: Any) -> tuple[Argume
 
 def build(kind: type, settings: dict[str, Any]) -> Any:
     """An instance of a subclass of `kind`, from its class_path and init_args."""
-    parser, parsed = _parse(kind, settings)
-    return parser.instantiate(parsed).value
+
+    # As a function's argument, the class may have untyped arguments of its own, and the parser
+    # does not wrap the errors of its constructor.
+    def function(value: Any) -> None: ...
+
+    function.__annotations__["value"] = kind
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_function_arguments(function, fail_untyped=False)
+    return parser.instantiate(_parse(parser, settings)).value
 
 
 @dataclass
@@ -47,10 +53,11 @@ class Factory:
     settings: dict[str, Any]
 
     def __call__(self, first: Any) -> Any:
-        from lightning.pytorch.cli import instantiate_class
-
-        _, parsed = _parse(self.kind, self.settings, instantiate=False, skip={self.first_argument})
-        init = parsed.value.as_dict()
+        parser = ArgumentParser(exit_on_error=False)
+        parser.add_subclass_arguments(
+            self.kind, "value", skip={self.first_argument}, instantiate=False, fail_untyped=False
+        )
+        init = _parse(parser, self.settings).value.as_dict()
         init["init_args"] = init.get("init_args", {}) | init.get("dict_kwargs", {})
         try:
             return instantiate_class(first, init)

@@ -1,6 +1,5 @@
 """What goes into a run's result.json."""
 
-import copy
 import math
 import platform
 import re
@@ -10,43 +9,42 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from prcn.lightning_modules import Classifier
 from prcn.ops import backends
-from prcn.ops.layers import ConnectomeConv2d
+from prcn.ops.layers import ConnectomeConv
 
 FORMAT_VERSION = 1
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, ConnectomeConv)
 Row = dict[str, float]  # of metrics.csv
 
 
 def count_filters(model: nn.Module) -> int:
-    """Two-dimensional spatial filters, as the paper's Table 2 counts them."""
-    spatial = [m for m in model.modules() if isinstance(m, nn.Conv2d | ConnectomeConv2d)]
-    return sum(m.weight.shape[0] * m.weight.shape[1] for m in spatial if m.kernel_size != (1, 1))
+    """Spatial filters, as the paper's Table 2 counts them."""
+    spatial = [
+        m for m in model.modules() if isinstance(m, _CONVOLUTIONS) and max(m.kernel_size) > 1
+    ]
+    return sum(m.weight.shape[0] * m.weight.shape[1] for m in spatial)
 
 
 def count_multiply_adds(model: nn.Module, image_shape: tuple[int, ...]) -> int:
-    """Of the convolutions and linear layers, for one image."""
-    model, total = copy.deepcopy(model).cpu().float().eval(), 0
-    backends.set_backend(model, "reference")
-
-    def count(layer: nn.Module, _: Any, out: Tensor) -> None:
-        nonlocal total
-        channels = layer.out_features if isinstance(layer, nn.Linear) else out.shape[1]
-        total += layer.get_parameter("weight").numel() * out.numel() // channels
-
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d | ConnectomeConv2d | nn.Linear):
-            layer.register_forward_hook(count)
-    with torch.no_grad():
-        model(torch.zeros(1, *image_shape))
-    return total
+    """Of the convolutions and matrix products, for one image."""
+    image = next(model.parameters()).new_zeros(1, *image_shape)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            model.eval()(image)
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+    return counter.get_total_flops() // 2
 
 
 def backend_in_use(model: nn.Module, device: torch.device) -> str:
     """That of the connectome layers, or "torch" for a network that has none."""
-    layers = [layer for layer in model.modules() if isinstance(layer, ConnectomeConv2d)]
+    layers = [layer for layer in model.modules() if isinstance(layer, ConnectomeConv)]
     names = {backends.choose(m.backend, device.type, m.weight.dtype, m.CMP) for m in layers}
     return "+".join(sorted(names)) or "torch"
 

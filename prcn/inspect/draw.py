@@ -139,7 +139,9 @@ def filters(path: Path, wires: Rows, layer: ConnectomeConv2d, most_units: int) -
             tiles = tiles / tiles.abs().max().clamp_min(1e-12)
             gaps = torch.full((layer.CMP, height, 1), math.nan)
             strip = torch.cat([tiles, gaps], dim=2).transpose(0, 1).flatten(1)[:, :-1]
-            image = axes.imshow(strip, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
+            image = axes.imshow(
+                strip.numpy(), cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest"
+            )
             axes.set_title(f"unit {unit}", size=8, pad=2)
             for slot, member in enumerate(members):
                 centre = slot * (width + 1) + (width - 1) / 2

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from prcn.datamodules.transforms import inverse_maps, warp
 from prcn.lightning_modules import Classifier
-from prcn.ops import reference
 from prcn.ops.layers import ConnectomeConv2d
-from prcn.ops.shapes import conv_shape, four_sides
 
 Rows = list[dict[str, Any]]
 TRANSFORMATIONS = ("rotation", "shift", "scale")
@@ -45,7 +44,7 @@ def transformed(images: Tensor, kind: str, amount: float) -> Tensor:
 
 
 def accuracy_curves(subject: Subject) -> Rows:
-    reach = max(subject.images.shape[-1] // 2, int(subject.trained["shift"]) + 4)
+    reach = max(min(subject.images.shape[-2:]) // 2, int(subject.trained["shift"]) + 4)
     step = max(1, reach // 7)
     sweeps: dict[str, list[float]] = {
         "rotation": list(range(-180, 181, 15)),
@@ -78,11 +77,13 @@ def _visit_pools(subject: Subject, images: Tensor, visit: Callable[[str, Tensor]
     names = {layer: name for name, layer in subject.layers.items()}
 
     def expand(layer: ConnectomeConv2d, inputs: tuple[Tensor]) -> None:
-        sides = four_sides(layer.padding, layer.kernel_size, layer.stride, layer.dilation)
-        shape = conv_shape(
-            inputs[0], layer.weight, layer.CMP, 1, layer.stride, sides, layer.dilation
+        images, padding = inputs[0], layer.padding
+        if layer.padding_mode != "zeros":
+            images = F.pad(images, layer._reversed_padding_repeated_twice, layer.padding_mode)
+            padding = "valid"
+        maps = F.conv2d(
+            images, layer.weight, layer.bias, layer.stride, padding, layer.dilation, images.shape[1]
         )
-        maps = reference.expand(inputs[0], layer.weight, layer.bias, shape)
         visit(names[layer], maps.index_select(1, layer.connectome).unflatten(1, (-1, layer.CMP)))
 
     hooks = [layer.register_forward_pre_hook(expand) for layer in names]

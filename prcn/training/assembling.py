@@ -41,7 +41,7 @@ class TrainingCLI(LightningCLI):
         self.command = command
         if {"--help", "-h"} & set(arguments):
             print(short_help(command))
-            raise SystemExit
+            raise SystemExit(0)
         arguments = ["--help" if word == "--help=all" else word for word in arguments]
         arguments, self._config_files = parsing.read_configs(arguments)
         self._job_mark = slurm.job_mark(arguments) if command == "fit" else None

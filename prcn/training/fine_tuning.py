@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from prcn.lightning_modules import Classifier
 from prcn.lightning_modules.checkpoints import KEY
+from prcn.ops.connectome_bits import with_connectome_bits
 
 from ..errors import CheckpointError
 
@@ -43,8 +44,8 @@ def _head(modules: dict[str, dict[str, Any]], classes: int) -> str | None:
     outputs = {
         module: len(value)
         for module, entries in modules.items()
-        for value in entries.values()
-        if isinstance(value, Tensor) and value.dim() >= 2
+        for name, value in entries.items()
+        if "weight" in name.rpartition(".")[2] and isinstance(value, Tensor) and value.dim() >= 2
     }
     fitting = [module for module, count in outputs.items() if count == classes]
     return next(reversed(fitting or list(outputs)), None)
@@ -67,6 +68,7 @@ def take_weights(
     """Takes each layer whole or not at all. Returns what to tell the user."""
     state = checkpoint["state_dict"]
     backbone_state = {n.removeprefix(_PREFIX): x for n, x in state.items() if n.startswith(_PREFIX)}
+    backbone_state = with_connectome_bits(backbone_state, model.backbone)
     stored, own = _by_module(backbone_state), _by_module(model.backbone.state_dict())
     trained_classes = checkpoint[KEY]["classes"]
     head = _head(stored, len(trained_classes)) if classes and classes != trained_classes else None

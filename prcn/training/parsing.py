@@ -14,8 +14,12 @@ from ..errors import SettingsError
 from ..released import with_present_class_paths
 from ..settings import parse_yaml, read_yaml
 
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 # A config may give one of these as the name of another file.
 _SECTIONS = ("model", "backbone", "data", "trainer", "optimizer", "lr_scheduler")
+# When a later config or flag changes the class of one of these, the arguments that still fit stay.
+_CLASSES = ("backbone", "data", "optimizer", "lr_scheduler")
+_CLASS_FLAGS = ("--model.backbone", "--data", "--optimizer", "--lr_scheduler")
 _LISTS = ("callbacks", "logger", "plugins")
 
 # To Lightning, 1 is one batch and 1.0 is all of them. Python caches `Union[int, float]` whatever
@@ -98,7 +102,7 @@ def _refuse_repeats(config: dict[str, Any], source: str) -> None:
 def _with_sections_read(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: _with_sections_read(item, folder, name) for name, item in value.items()}
-    if not isinstance(value, str) or not value.endswith((".yaml", ".yml", ".json")):
+    if not isinstance(value, str) or not value.endswith(_CONFIG_SUFFIXES):
         return value
     name, file = str(key).rpartition(".")[2], folder / Path(value).expanduser()
     if name in _SECTIONS and file.is_file():
@@ -121,8 +125,22 @@ def without_unwritable_defaults(config: Any) -> Any:
     }
 
 
+def _keeping_earlier_arguments(config: Any, key: str = "") -> Any:
+    if not isinstance(config, dict):
+        return config
+    marked = {name: _keeping_earlier_arguments(value, name) for name, value in config.items()}
+    if "class_path" in marked and str(key).rpartition(".")[2] in _CLASSES:
+        marked.setdefault("prior_init_args", "keep")
+    return marked
+
+
 def config_flag(config: dict[str, Any]) -> str:
     return f"--config={yaml.safe_dump(config, sort_keys=False)}"
+
+
+def _is_class_name(text: str) -> bool:
+    is_dotted_name = all(word.isidentifier() for word in text.split("."))
+    return is_dotted_name and text != "null" and not text.endswith(_CONFIG_SUFFIXES)
 
 
 def read_configs(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -139,6 +157,8 @@ def read_configs(arguments: list[str]) -> tuple[list[str], list[str]]:
                 config = read_yaml(Path(value))
                 files.append(value)
             _refuse_repeats(config, source)
-            argument = config_flag(_with_sections_read(config, folder))
+            argument = config_flag(_keeping_earlier_arguments(_with_sections_read(config, folder)))
+        elif name.removesuffix(".class_path") in _CLASS_FLAGS and _is_class_name(value):
+            argument = f"{name.removesuffix('.class_path')}:keep={value}"
         ready.append(with_present_class_paths(argument))
     return ready, files

@@ -100,7 +100,7 @@ class Run:
     def _about_the_data(self, seen_before: seen.Record | None) -> dict[str, Any]:
         if not isinstance(self.data, ImageDataModule):
             return {}
-        facts: dict[str, Any] = {"data_fingerprint": self.data.fingerprint()}
+        facts: dict[str, Any] = {"data_fingerprint": self.model.data_fingerprint}
         facts["train_samples"] = len(self.data.sets["train"].labels)
         if self.data.is_jpeg_copy():
             facts["jpeg_copy"] = True

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from prcn.lightning_modules.backbones import NPTN, ConvNet, PRCNet
+from prcn.lightning_modules.backbones import NPTN, ConvNet, DenseNet, PRCNet
 
 
 @pytest.mark.parametrize("kind", [ConvNet, NPTN, PRCNet])
@@ -19,3 +19,15 @@ def test_pools_that_do_not_fit_are_refused(pools):
 def test_images_smaller_than_the_pools_are_refused():
     with pytest.raises(ValueError, match="pools images down by 6"):
         ConvNet(widths=[4, 4, 8], pools=[2, 3])(torch.rand(2, 3, 5, 5))
+
+
+def test_the_densenet_has_three_blocks_with_a_pool_between_them():
+    network = DenseNet(growth=4, bottlenecks=3)
+    assert network.layers[:-2](torch.rand(2, 3, 32, 32)).shape == (2, 8 + 3 * 3 * 4, 8, 8)
+
+
+def test_maxout_keeps_the_larger_of_neighbouring_maps():
+    convolution, maximum = ConvNet(widths=[4, 5], CMP=2).layers[2]
+    maps = convolution(torch.rand(2, 4, 6, 7))
+    assert maps.shape[1] == 10
+    assert torch.equal(maximum(maps), torch.maximum(maps[:, 0::2], maps[:, 1::2]))

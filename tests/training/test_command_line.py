@@ -1,22 +1,30 @@
+import os
 import re
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 from filelock import FileLock
+from prcn.datamodules import MNIST
 from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.scores import Scores
 
+from prcn import load
 from prcn.cli import COMMANDS
 from tests.fixtures import ROOT
 from tests.running import (
     assert_same_weights,
     checkpoint_of,
+    last,
     prcn,
     read_csv,
     refused,
     result_of,
     small_fit,
+    spawn,
+    tiny_fit,
 )
 
 
@@ -52,6 +60,75 @@ def test_help(capsys, command):
         with pytest.raises(SystemExit) as stop:
             prcn(*arguments)
         assert stop.value.code == 0 and expected in capsys.readouterr().out
+
+
+def test_the_help_of_fit_is_short_and_names_real_flags(capsys):
+    def help_text(flag):
+        with pytest.raises(SystemExit):
+            prcn("fit", flag)
+        return capsys.readouterr().out
+
+    short = help_text("--help")
+    assert len(short.splitlines()) <= 90 and "--help=all" in short
+    whole = help_text("--help=all") + help_text("--data.help=datamodules.ImageFolder")
+    whole += help_text("--model.backbone.help=lightning_modules.backbones.PRCNet")
+    assert "--trainer.sync_batchnorm" in whole
+    named = re.findall(r"^  (--[\w.]+)", short, flags=re.MULTILINE)
+    assert len(named) > 40 and [flag for flag in named if flag not in whole] == []
+
+
+def test_a_normal_run_prints_its_data_a_line_an_epoch_and_no_warning(tmp_path, pictures):
+    strict = os.environ | {"JSONARGPARSE_DEPRECATION_WARNINGS": "all"}
+    process = spawn(*tiny_fit(pictures, tmp_path, "--data.val_fraction=0.25", epochs=3), env=strict)
+    assert process.returncode == 0
+    assert not re.search(r"warn|note:|\.py:\d|Tip", process.stdout + process.stderr, re.IGNORECASE)
+    assert "3 classes: =rouge é, blue sky, green" in process.stdout
+    assert "Images of 3×8×8: train 18, val 6, test 6" in process.stdout
+    lines = [line for line in process.stdout.splitlines() if line.startswith("Epoch")]
+    for number, (line, row) in enumerate(
+        zip(lines, read_csv(tmp_path / "metrics.csv"), strict=True)
+    ):
+        assert line.startswith(f"Epoch {number + 1}/3")
+        assert f"train_loss {float(row['train_loss']):.4f}" in line
+
+
+def test_a_command_leaves_the_warning_filters_alone(tmp_path, pictures):
+    prcn(*tiny_fit(pictures, tmp_path / "imports", epochs=1))
+    before = list(warnings.filters)
+    prcn(*tiny_fit(pictures, tmp_path / "run", epochs=1))
+    assert warnings.filters == before
+
+
+def test_the_folder_has_scores_by_class(tmp_path, data_root):
+    prcn(*small_fit(data_root, 1), "--data.transform_test=false", f"--run_dir={tmp_path}")
+    data = MNIST(data_root)
+    data.setup()
+    images, labels = data.sets["test"].images / 255, data.sets["test"].labels
+    logits = load(last(tmp_path))(images)
+    guesses = logits.argmax(1)
+    for label, row in enumerate(read_csv(tmp_path / "classes.csv")):
+        right = ((guesses == label) & (labels == label)).sum().item()
+        samples, guessed = (labels == label).sum().item(), (guesses == label).sum().item()
+        assert (row["class"], int(row["samples"]), int(row["correct"])) == (
+            str(label),
+            samples,
+            right,
+        )
+        assert float(row["recall"]) == pytest.approx(right / samples, abs=1e-6)
+        assert float(row["f1"]) == pytest.approx(2 * right / (samples + guessed), abs=1e-6)
+        assert row["precision"] == (str(round(right / guessed, 6)) if guessed else "")
+    assert label == 9 and (tmp_path / "confusion.png").read_bytes().startswith(b"\x89PNG")
+    # The mean over images, though the last batch holds 5 and the others 16.
+    loss = torch.nn.functional.cross_entropy(logits, labels).item()
+    assert result_of(tmp_path)["test_loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_the_confusion_matrix_has_a_row_for_each_true_class():
+    scores = Scores()
+    scores.add(torch.tensor(1.0), torch.eye(3)[[1, 1, 0, 2]], torch.tensor([0, 0, 0, 1]))
+    assert scores.summarize(2, torch.device("cpu"))["accuracy"] == 0.25
+    assert scores.confusion.tolist() == [[1, 2], [0, 0]]  # the third output is no class
+    assert [row["samples"] for row in scores.by_class(["a", "b"])] == [3, 1]
 
 
 def test_two_runs_get_their_own_folders_and_the_same_weights(tmp_path, data_root, monkeypatch):

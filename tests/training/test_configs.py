@@ -24,6 +24,8 @@ SIZES = {
     "eth80/prc_c_8_2": (64_840, 1_220),
     "eth80/prc_c": (39_432, 1_220),
     "eth80/prc_c_identity": (39_432, 1_220),
+    "cifar10/densenet": (57_418, 3_528),
+    "cifar10/densenet_prc": (57_418, 3_528),
 }
 CONFIGS = sorted(
     path.relative_to(BUNDLED).with_suffix("").as_posix()
@@ -55,9 +57,8 @@ def test_config_trains(tmp_path, data_root, pictures, name):
     )
     result = result_of(tmp_path)
     assert 0 <= result["test_accuracy"] <= 1 and result["epochs"] == 1 and result["seconds"] > 0
-    assert result["backend"] == (
-        "torch" if "convnet" in name or name.endswith("densenet") else "cpu"
-    )
+    has_no_connectome = "convnet" in name or "maxout" in name or name.endswith("densenet")
+    assert result["backend"] == ("torch" if has_no_connectome else "cpu")
     parameters, filters = SIZES.get(name, (None, None))
     assert parameters in (None, result["parameters"]) and filters in (None, result["filters"])
     if "tuned" in name:  # twins are within 3% of their budget, so of each other

@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks as shipped_callbacks
 from lightning.pytorch import loggers as shipped_loggers
+from prcn.datamodules import Arrays
 
 import prcn as package
 from tests import callbacks
@@ -99,7 +100,7 @@ def test_it_works_or_is_refused_by_name(tmp_path, fit, capsys, name, shape):
         assert {path.name for path in tmp_path.iterdir()} == {"data.npz", "run"}
 
     # The checkpoint holds the weights that were tested.
-    data = package.trained.build(object, package.load(last(run)).run_config["data"])
+    data = Arrays(tmp_path / "data.npz")
     data.setup("test")
     images, labels = data.sets["test"].images / 255, data.sets["test"].labels
     loss = torch.nn.functional.cross_entropy(package.load(last(run))(images), labels)

@@ -37,6 +37,7 @@ def output_of(capsys, *arguments):
 def as_the_release_wrote_it(run):
     checkpoint = checkpoint_of(run)
     del checkpoint["prcn"]["seen"]
+    checkpoint["prcn"]["format_version"] = 1
     torch.save(checkpoint, last(run))
 
 

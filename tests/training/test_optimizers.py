@@ -93,7 +93,7 @@ def test_a_users_optimizer_wins_and_resumes_exactly(
 )
 def test_a_callback_may_take_over_the_rate(tmp_path, pictures, flag, rates):
     prcn(*tiny_fit(pictures, tmp_path, flag, SPY, epochs=4))
-    assert column(tmp_path, "lr")[:4] == list(callbacks.Spy.rates.values())
+    assert column(tmp_path, "lr") == list(callbacks.Spy.rates.values())
     assert {epoch: callbacks.Spy.rates[epoch] for epoch in rates} == pytest.approx(rates)
 
 
