@@ -4,10 +4,12 @@ import contextlib
 import csv
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from .errors import DivergedError, StorageError
+from .released import under_prcn
 from .run_files import METRICS, RESULT
 
 # They decide where and how a run is carried out or shown, not what it learns.
@@ -34,6 +36,25 @@ MOVES = ("rotation", "shift", "scale", "shear", "flip")
 TRANSFORMATIONS = (*MOVES, "jitter", "hue", "repaint")
 # These have only data.test_NAME.
 CORRUPTIONS = ("noise", "occlusion")
+
+
+# A bundled class can be named through its package, or through the module that defines it.
+_DEFINING_MODULE = re.compile(
+    r"^(prcn\.lightning_modules\.backbones|prcn\.datamodules)"
+    r"\.(?:mnist|stack|densenet|torchvision_models|eth80|cifar10|image_folder|arrays)(\.\w+)$"
+)
+
+
+def essential(settings: dict[str, Any]) -> dict[str, Any]:
+    """Dotted settings without the incidental and unset ones, and with one name for each class."""
+    kept = {}
+    for name, value in settings.items():
+        if name in INCIDENTAL or value is None:
+            continue
+        if name.endswith("class_path"):
+            value = _DEFINING_MODULE.sub(r"\1\2", under_prcn(value))
+        kept[name] = value
+    return kept
 
 
 def read_result(folder: Path) -> dict[str, Any]:

@@ -112,15 +112,20 @@ def _is_data_setting(name: str) -> bool:
 
 def _is_recipe(name: str) -> bool:
     if name.startswith(("optimizer.", "lr_scheduler.")):
-        return name.endswith(".class_path")
+        return False  # `_class_and_arguments` words these
     return not is_data(name) and not name.startswith("model.backbone.")
 
 
-def _class_arguments(group: Group, others: list[Group], key: str) -> list[str]:
-    """An optimiser's or scheduler's, where they differ from others of the same class."""
-    class_path = group.settings.get(f"{key}.class_path")
-    same_class = [o for o in others if o.settings.get(f"{key}.class_path") == class_path]
-    return differences(group, same_class, lambda name: name.startswith(f"{key}."))
+def _class_and_arguments(group: Group, others: list[Group], key: str) -> list[str]:
+    """An optimiser or scheduler, with the arguments that differ from others of its class."""
+    name = f"{key}.class_path"
+    if name not in group.settings:
+        return []
+    same_class = [other for other in others if other.settings.get(name) == group.settings[name]]
+    words = differences(group, same_class, lambda setting: setting.startswith(f"{key}."))
+    if len(same_class) < len(others):
+        words.insert(0, _in_words(name, group.settings[name]))
+    return words
 
 
 def _model_label(group: Group, same_data_set: list[Group]) -> str:
@@ -129,8 +134,8 @@ def _model_label(group: Group, same_data_set: list[Group]) -> str:
     )
     words = [paper.identify(group.settings)[1]]
     words += differences(group, same_data_set, _is_recipe, _USUAL_SHARE, beside_a_test_range)
-    words += _class_arguments(group, same_data_set, "optimizer")
-    words += _class_arguments(group, same_data_set, "lr_scheduler")
+    words += _class_and_arguments(group, same_data_set, "optimizer")
+    words += _class_and_arguments(group, same_data_set, "lr_scheduler")
     return ", ".join(words)
 
 

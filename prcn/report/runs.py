@@ -2,13 +2,12 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from ..errors import DivergedError, MissingFileError, SettingsError, UserError
-from ..recorded import INCIDENTAL, read_result, refuse_divergence
-from ..released import changed_trainer_settings, under_prcn
+from ..recorded import essential, read_result, refuse_divergence
+from ..released import changed_trainer_settings
 from ..run_files import CHECKPOINTS, CONFIG, FAILURE, LOG, RESULT
 from ..settings import dotted, read_yaml
 
@@ -28,23 +27,13 @@ SWITCHED_OFF: dict[str, Any] = {
 }
 _NEEDED = ("test_accuracy", "seed", "epochs", "seconds")
 
-# A bundled class can be named through its package, or through the module that defines it.
-_DEFINING_MODULE = re.compile(
-    r"^(prcn\.lightning_modules\.backbones|prcn\.datamodules)"
-    r"\.(?:mnist|stack|densenet|torchvision_models|eth80|cifar10|image_folder|arrays)(\.\w+)$"
-)
-
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    """With one name for each class, and without what makes no difference."""
-    kept = {}
-    for name, value in settings.items():
-        if name in INCIDENTAL or value is None or value == SWITCHED_OFF.get(name):
-            continue
-        if name.endswith("class_path"):
-            value = _DEFINING_MODULE.sub(r"\1\2", under_prcn(value))
-        kept[name] = value
-    return kept
+    return {
+        name: value
+        for name, value in essential(settings).items()
+        if value != SWITCHED_OFF.get(name)
+    }
 
 
 def _finished(name: str, config: dict[str, Any], result: dict[str, Any]) -> Run:

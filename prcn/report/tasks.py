@@ -39,7 +39,8 @@ def own_test_ranges(runs: list[Settings]) -> set[str]:
 
 def as_tested(settings: Settings, own_ranges: set[str]) -> Settings:
     """For those in `own_ranges`, every run gets both a test range and a training range."""
-    filed = dict(settings)
+    filed = {f"data.{name}": off for name, off in _NOT_MOVED.items()} | settings
+    filed["data.transform_test"] = True
     transform_test = settings.get("data.transform_test", True)
     for name in TRANSFORMATIONS:
         trained, tested = _trained(settings, name), _tested(settings, name)
@@ -56,7 +57,6 @@ def as_tested(settings: Settings, own_ranges: set[str]) -> Settings:
                 filed[f"training.{name}"] = trained
 
     if not transform_test:
-        filed["data.transform_test"] = True
         if "data.border" in filed and not own_ranges & set(MOVES):
             filed["training.border"] = filed.pop("data.border")
         # Its validation images were left alone, unlike those of a run that only sets test ranges.

@@ -15,7 +15,7 @@ from ..arguments import find_config
 from ..errors import FolderTakenError, SettingsError
 from ..run_files import LOG
 from .extras import require
-from .file import Sweep, read_sweep
+from .file import Sweep, naming, read_sweep
 from .folders import Folders
 from .local import gpu_count, run_points, slot_environments
 from .options import parse, sbatch_options
@@ -34,13 +34,6 @@ def run(command: str, arguments: list[str]) -> None:
     file = find_config(options.file)
     sweep = read_sweep(file).with_flags(flags)
     sweep = replace(sweep, run_cap=options.run_cap or sweep.run_cap)
-    if sweep.method != "grid":
-        require("optuna", f"`method: {sweep.method}`")
-        if sweep.run_cap is None:
-            raise SettingsError(
-                f"{file} would never end: `method: {sweep.method}` needs `run_cap`. "
-                "Add that key, or give --run_cap."
-            )
     if sweep.metric.name.startswith("test_"):
         print(
             f"warning: {file} ranks by {sweep.metric.name}. That can compare models, but a "
@@ -49,7 +42,8 @@ def run(command: str, arguments: list[str]) -> None:
         )
 
     outcomes: dict[str, Outcome] = {}  # by the point's key
-    rounds = _rounds(sweep, options, outcomes)
+    with naming(file):
+        rounds = _rounds(sweep, options, outcomes)
     if options.dry_run:
         for point in next(iter(rounds)):
             print(shlex.join(["fit", *point.arguments]))
@@ -77,10 +71,15 @@ def _rounds(
     """All the points at once, but for bayes, which draws each round from the outcomes so far."""
     if sweep.method == "grid":
         return [sweep.grid().points()]
+    if sweep.run_cap is None:
+        raise SettingsError(
+            f"`method: {sweep.method}` needs `run_cap`, or it would never end. "
+            "Add that key, or give --run_cap."
+        )
+    require("optuna", f"`method: {sweep.method}`")
 
     from .search import RANDOM_POINTS_FIRST, Search
 
-    assert sweep.run_cap is not None
     search = Search(sweep, options.search_seed)
     if sweep.method == "random":
         return [search.random_points(sweep.run_cap)]

@@ -2,6 +2,8 @@
 
 import difflib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -68,12 +70,19 @@ def check_run_cap(run_cap: Any) -> None:
         )
 
 
-def read_sweep(path: Path) -> Sweep:
-    content = read_yaml(path)
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the file's name before the message of a refusal."""
     try:
-        return _read(content)
+        yield
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from None
+
+
+def read_sweep(path: Path) -> Sweep:
+    content = read_yaml(path)
+    with naming(path):
+        return _read(content)
 
 
 def _read(content: dict[str, Any]) -> Sweep:
@@ -94,8 +103,6 @@ def _read(content: dict[str, Any]) -> Sweep:
         run_cap=content.get("run_cap"),
     )
     _check_names(sweep)
-    if method == "grid":
-        sweep.grid()  # refuses the distributions that a grid cannot take
     return sweep
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from ..agent_arguments import plain_flags
 from ..arguments import find_config
 from ..errors import SettingsError
-from ..recorded import CORRUPTIONS, INCIDENTAL, TRANSFORMATIONS, read_result
-from ..run_files import CONFIG, RESULT
+from ..recorded import CORRUPTIONS, TRANSFORMATIONS, essential, read_result
+from ..run_files import CONFIG, LAST, RESULT
 from ..settings import dotted
 from .points import Point
 
@@ -52,8 +52,7 @@ def _build(arguments: list[str]) -> tuple[dict[str, Any], Any]:
 
     cli = TrainingCLI("fit", [*arguments, *_ON_THIS_MACHINE])
     assert cli.model.run_config is not None
-    settings = dotted(cli.model.run_config)
-    return {name: settings[name] for name in settings if name not in INCIDENTAL}, cli.datamodule
+    return essential(dotted(cli.model.run_config)), cli.datamodule
 
 
 class StalenessCheck:
@@ -115,6 +114,10 @@ def _is_newer(path: Path, other: Path) -> bool:
 def _recorded_fingerprint(folder: Path) -> str | None:
     if (folder / RESULT).exists():
         return read_result(folder).get("data_fingerprint")
+    if (folder / LAST).exists():
+        from ..lightning_modules.checkpoints import KEY, read_checkpoint
+
+        return read_checkpoint(folder / LAST)[KEY].get("data_fingerprint")
     return None
 
 

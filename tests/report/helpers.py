@@ -1,0 +1,54 @@
+"""Made-up run folders, as the release wrote them."""
+
+import json
+
+import yaml
+
+from tests.running import prcn
+
+CONVNET = {
+    "class_path": "lightning_modules.backbones.MNISTConvNet",
+    "width": 36,
+    "pooling_net": False,
+}
+
+
+def write_run(folder, accuracy, seed, backbone=CONVNET, lr=0.1, pixels="a", **data):
+    folder = folder / str(len(list(folder.iterdir())))
+    folder.mkdir()
+    data = {
+        "class_path": "datamodules.MNIST",
+        "root": f"/data/{seed}",
+        "rotation": 0,
+        "shift": 0,
+    } | data
+    config = {"seed_everything": seed, "model": {"backbone": backbone, "lr": lr}, "data": data}
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    result = {
+        "test_accuracy": accuracy,
+        "seed": seed,
+        "epochs": 8,
+        "seconds": 10,
+        "parameters": 1000,
+    }
+    result |= {
+        "backend": "torch" if "Conv" in backbone["class_path"] else "cpu",
+        "data_fingerprint": pixels,
+    }
+    (folder / "result.json").write_text(json.dumps(result))
+    return folder
+
+
+def report(source, out, *flags):
+    prcn("report", source, f"--out={out}", *flags)
+    lines = (out / "report.md").read_text().splitlines()
+    return [[cell.strip() for cell in line.split(" | ")] for line in (x.strip("| ") for x in lines)]
+
+
+def prc(G=3, **more):
+    return {
+        "class_path": "lightning_modules.backbones.MNISTPRC",
+        "G": G,
+        "pooling_net": True,
+        "connectome": "random",
+    } | more

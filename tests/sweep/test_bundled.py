@@ -1,0 +1,46 @@
+"""The sweeps in configs/sweeps."""
+
+import functools
+import os
+from unittest import mock
+
+import pytest
+import yaml
+
+from prcn.arguments import BUNDLED
+from prcn.grids import read_grid
+from prcn.settings import dotted
+from prcn.training import TrainingCLI
+
+SWEEPS = sorted((BUNDLED / "sweeps").glob("*.yaml"))
+
+
+@functools.cache
+def built(arguments):
+    with mock.patch.dict(os.environ):
+        # Reversed, so that the config comes last: the agent promises no order.
+        return dotted(TrainingCLI("fit", list(arguments[::-1])).model.run_config)
+
+
+def without(prefixes, arguments):
+    return tuple(argument for argument in arguments if not argument.startswith(prefixes))
+
+
+@pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)
+def test_every_point_builds_what_it_says(path):
+    """Points that differ in their seed alone build the same things, so one stands for them."""
+    assert yaml.safe_load(path.read_text())["command"][-2:] == ["fit", "${args}"]
+    grid = read_grid(path)
+    picks_hyperparameters = "model.backbone.G" in grid.axes
+    assert grid.metric.startswith("val_") == picks_hyperparameters
+
+    points = grid.points()
+    seeds = grid.axes.get("seed_everything", [0])
+    assert all(type(seed) is int and seed >= 0 for seed in seeds)
+    settings = {without("--seed_everything=", point.arguments): point for point in points}
+    assert len(points) == len(settings) * len(seeds)
+    for point in [points[0], *settings.values()]:
+        config = built(tuple(point.arguments))
+        wanted = dotted({name: value for name, value in point.varied.items() if name != "config"})
+        assert {name: config[name] for name in wanted} == wanted and config["wandb"] is True
+        assert (config["data.val_fraction"] > 0) == picks_hyperparameters
