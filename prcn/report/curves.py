@@ -21,8 +21,8 @@ _TEST_RANGES = {
     "hue": "test hue (± degrees)",
     "repaint": "test repaint (share)",
     "flip": "test flip (1 is on)",
-    "noise": "test noise",
-    "occlusion": "test occlusion",
+    "noise": "test noise (standard deviation; white is 1)",
+    "occlusion": "test occlusion (share of the image)",
 }
 _MOST_TICKS = 10
 

@@ -136,6 +136,8 @@ def _model_label(group: Group, same_data_set: list[Group]) -> str:
     words += differences(group, same_data_set, _is_recipe, _USUAL_SHARE, beside_a_test_range)
     words += _class_and_arguments(group, same_data_set, "optimizer")
     words += _class_and_arguments(group, same_data_set, "lr_scheduler")
+    if leaked := max(run.get("test_images_trained_on", 0) for run in group.runs):
+        words.append(f"pretrained on {leaked:,} test images")
     return ", ".join(words)
 
 

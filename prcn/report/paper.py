@@ -9,6 +9,9 @@ _C = {"widths": [12, 24, 48, 64, 128], "hidden": []}
 _RANDOM, _IDENTITY = {"connectome": "random"}, {"connectome": "identity"}
 _MNIST_PRC = {"G": 3, "pooling_net": True}
 _DENSE = {"growth": 12, "bottlenecks": 2}
+_TUNED = {"hidden": [], "pools": [2, 1, 2, 1, 2, 1]}
+_TUNED_DENSE = _TUNED | {"pointwise": False}
+_TUNED_WIRED = _TUNED | _RANDOM
 _FROM_THE_DATA = ("in_channels", "num_classes")
 _MEANING_OF_G = {
     "MNISTPRC": "filters per channel pair",
@@ -39,6 +42,26 @@ NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
     ("PRC-NPTN C (8, 4), identity", "PRCNet", _C | _IDENTITY | {"G": 8, "CMP": 4}, None),
     ("DenseNet", "DenseNet", _DENSE, None),
     ("DenseNet-PRC (12, 4)", "DenseNetPRC", _DENSE | _RANDOM | {"G": 12, "CMP": 4}, None),
+    # Ours, for MNIST, with the two controls.
+    ("ConvNet (tuned)", "ConvNet", _TUNED_DENSE | {"widths": [12, 16, 16, 20, 20, 24, 20]}, None),
+    (
+        "Maxout (tuned)",
+        "ConvNet",
+        _TUNED_DENSE | {"CMP": 2, "widths": [8, 12, 12, 14, 14, 16, 15]},
+        None,
+    ),
+    (
+        "Separable (tuned)",
+        "PRCNet",
+        _TUNED_WIRED | {"G": 2, "CMP": 1, "widths": [16, 28, 28, 36, 36, 44, 52]},
+        None,
+    ),
+    (
+        "PRC-NPTN (tuned)",
+        "PRCNet",
+        _TUNED_WIRED | {"G": 4, "CMP": 2, "widths": [16, 24, 24, 32, 32, 40, 48]},
+        None,
+    ),
 ]
 
 
@@ -62,9 +85,7 @@ def meaning_of_g(settings: dict[str, Any]) -> str | None:
     return _MEANING_OF_G.get(_backbone_class(settings))
 
 
-def identify(settings: dict[str, Any]) -> tuple[int, str, float | None]:
-    """A backbone's place in the paper's order, its name, and the paper's accuracy on this task."""
-    kind = _backbone_class(settings)
+def _arguments(settings: dict[str, Any]) -> dict[str, Any]:
     arguments = {
         name.removeprefix("model.backbone."): value
         for name, value in settings.items()
@@ -72,8 +93,19 @@ def identify(settings: dict[str, Any]) -> tuple[int, str, float | None]:
     }
     for name in "class_path", *_FROM_THE_DATA:
         arguments.pop(name, None)
-    for place, (name, known_kind, known_arguments, accuracy) in enumerate(NETWORKS):
-        if (kind, arguments) == (known_kind, known_arguments):
+    return arguments
+
+
+def spelled_out(settings: dict[str, Any]) -> str:
+    """The backbone as a call, such as MNISTNPTN(G=4)."""
+    arguments = ", ".join(f"{name}={value}" for name, value in _arguments(settings).items())
+    return f"{_backbone_class(settings)}({arguments})"
+
+
+def identify(settings: dict[str, Any]) -> tuple[int, str, float | None]:
+    """A backbone's place in the paper's order, its name, and the paper's accuracy on this task."""
+    backbone = _backbone_class(settings), _arguments(settings)
+    for place, (name, kind, arguments, accuracy) in enumerate(NETWORKS):
+        if backbone == (kind, arguments):
             return place, name, accuracy if _is_the_papers_task(settings) else None
-    spelled_out = ", ".join(f"{name}={value}" for name, value in arguments.items())
-    return len(NETWORKS), f"{kind}({spelled_out})", None
+    return len(NETWORKS), spelled_out(settings), None

@@ -55,6 +55,8 @@ def _finished(name: str, config: dict[str, Any], result: dict[str, Any]) -> Run:
 
 def _checked(run: Run) -> Run:
     refuse_divergence(run)
+    if "test_accuracy" not in run:
+        return _left_out(run["name"], "untested", "it finished, but its data has no test set")
     for name in _NEEDED:
         if not isinstance(run.get(name), int | float):
             raise SettingsError(f"its result has no {name}")

@@ -45,6 +45,7 @@ def _baseline(groups: list[Group], name: str | None) -> Group | None:
     else:
         candidates = [group for group in groups if group.model == name]
         candidates += [group for group in groups if name in group.model]
+        candidates += [group for group in groups if name in paper.spelled_out(group.settings)]
     return candidates[0] if candidates else None
 
 

@@ -154,6 +154,15 @@ def test_a_result_that_holds_nan_is_left_out(tmp_path, runs):
     assert list(tables_of(tmp_path / "again").values()) == [(90, 1)]
 
 
+def test_runs_without_a_test_set_or_that_saw_it_are_marked(tmp_path, runs):
+    amend(write_run(runs, 0.9, 0), test_images_trained_on=7)
+    untested = write_run(runs, 0.9, 1)
+    (untested / "result.json").write_text(json.dumps({"seed": 1, "epochs": 8, "seconds": 10}))
+    rows = report(runs, tmp_path / "out")
+    assert ["1", "untested"] in [row[:2] for row in rows]
+    assert "ConvNet (36), pretrained on 7 test images" in [row[0] for row in rows]
+
+
 def test_the_csv_has_a_number_in_each_cell(tmp_path, runs):
     for seed, accuracy in enumerate([0.90, 0.91, 0.92]):
         write_run(runs, accuracy, seed)
