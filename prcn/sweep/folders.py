@@ -4,6 +4,8 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from tqdm import tqdm
+
 from ..run_files import CONFIG, RESULT
 from .points import Point, PointRun
 from .staleness import StalenessCheck
@@ -24,7 +26,8 @@ class Folders:
 
     def assign(self, points: list[Point]) -> list[PointRun]:
         runs, reasons = [], Counter[str]()
-        for point in {point.key: point for point in points}.values():
+        distinct = {point.key: point for point in points}.values()
+        for point in tqdm(distinct, "Checking earlier runs", delay=2, leave=False, disable=None):
             folder, reason = self._find(point)
             runs.append((point, folder))
             if reason:

@@ -54,9 +54,10 @@ class SlurmLauncher:
         self._completed_at: dict[str, float] = {}
 
     def run_points(self, runs: list[PointRun], metric: str | None = None) -> None:
+        queue = slurm_queue.read_queue()  # first, so that a job that ends meanwhile is seen
         with exit_on_signals(), Progress(runs, metric) as progress:
             try:
-                new = self._adopt([PointJob(*run) for run in progress.unfinished])
+                new = self._adopt([PointJob(*run) for run in progress.unfinished], queue)
                 if self.active:
                     progress.say(f"{len(self.active)} are still in Slurm's queue")
                 self._submit(new, progress)
@@ -65,12 +66,12 @@ class SlurmLauncher:
                 self._say_what_stays()
                 raise
 
-    def _adopt(self, jobs: list[PointJob]) -> list[PointJob]:
+    def _adopt(self, jobs: list[PointJob], queue: dict[str, QueuedJob]) -> list[PointJob]:
         """Takes over those that an earlier command left in the queue. Returns the others."""
         by_folder = {str(job.folder): job for job in jobs}
         paths = self.folder.glob("prcn-*.json")
         records = {path.stem: json.loads(path.read_bytes()) for path in paths}
-        for queued in slurm_queue.read_queue().values():
+        for queued in queue.values():
             if queued.has_ended or queued.name not in records:
                 continue
             folder = records[queued.name][index_of(queued.id)]
@@ -98,6 +99,8 @@ class SlurmLauncher:
         name = f"prcn-{uuid.uuid4().hex[:8]}"
         write_text(self.folder / f"{name}.json", json.dumps([str(job.folder) for job in jobs]))
         for job in jobs:
+            job.folder.mkdir(exist_ok=True)
+            (job.folder / LOG).touch()  # so that `report` lists it as unfinished
             (job.folder / FAILURE).unlink(missing_ok=True)
 
         options = {"requeue": True} | self.sbatch
@@ -169,7 +172,6 @@ class SlurmLauncher:
             ending = f"ended as {state}" if state else "left the queue"
             log = JobPaths(self.folder, job_id).stdout
             record_failure(job.folder, f"Slurm job {job_id} {ending}. Its own log is {log}")
-        (job.folder / LOG).touch()  # a job that never started has none
         return None
 
     def _say_what_stays(self) -> None:

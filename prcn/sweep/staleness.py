@@ -6,7 +6,9 @@ The same arguments mean another run once a config that they name, or the data, h
 import contextlib
 import io
 import logging
+import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from ..arguments import find_config
 from ..errors import SettingsError
 from ..recorded import CORRUPTIONS, TRANSFORMATIONS, essential, read_result
 from ..run_files import CONFIG, LAST, RESULT
-from ..settings import dotted
+from ..settings import dotted, read_yaml
 from .points import Point
 
 # A login node lacks the GPUs that a point asks for. All of these are incidental.
@@ -37,13 +39,16 @@ _APPLIED_AFTER_LOADING = {
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Building a run prints its devices and its seed."""
+    """Building a run prints its devices, and sets variables that the points would inherit."""
+    environment = dict(os.environ)
     logging.disable(logging.WARNING)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(logging.NOTSET)
+        os.environ.clear()
+        os.environ.update(environment)
 
 
 def _build(arguments: list[str]) -> tuple[dict[str, Any], Any]:
@@ -78,10 +83,12 @@ class StalenessCheck:
             now, data = _build(plain_flags(arguments, bare_flags_are_true=True))
 
         trained_on = _recorded_fingerprint(folder)
-        stored = [f"--config={folder / CONFIG}"]
-        if trained_on and (folder / RESULT).exists() and now.get("data.root"):
-            stored.append(f"--data.root={now['data.root']}")  # data may move; its pixels decide
-        before, _ = _build(stored)  # in today's form, with the settings that were added since
+        before = essential(dotted(read_yaml(folder / CONFIG)))
+        if before != now:  # perhaps only by settings that were added since: fill those in
+            stored = [f"--config={folder / CONFIG}"]
+            if trained_on and (folder / RESULT).exists() and "data.root" in now:
+                stored.append(f"--data.root={now['data.root']}")  # data may move; its pixels decide
+            before, _ = _build(stored)
 
         for name in sorted(before.keys() | now.keys()):
             if before.get(name) != now.get(name):
