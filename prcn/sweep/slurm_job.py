@@ -43,7 +43,7 @@ class PointJob:
         return replace(self, saved_at=saved_at, idle_attempts=idle_attempts)
 
     def checkpoint(self) -> DelayedSubmission | None:
-        job = self.next_attempt()
+        job = None if (self.folder / RESULT).exists() else self.next_attempt()
         return None if job is None else DelayedSubmission(job)
 
     def __call__(self) -> None:

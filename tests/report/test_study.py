@@ -57,7 +57,7 @@ def test_each_test_range_is_a_task_and_each_training_range_a_line(tmp_path, runs
     write_run(runs, 0.95, 0, rotation=30.0)
     write_run(runs, 0.93, 1, rotation=30.0, test_rotation=30.0)  # and so is this
     report(runs, tmp_path / "out")
-    plain, turned = "ConvNet (36), rotation=0", "ConvNet (36), rotation=30"
+    plain, turned = "ConvNet (36)", "ConvNet (36), rotation=30"
     assert tables_of(tmp_path / "out") == {
         ("MNIST, test_rotation=0", plain): (99, 1),
         ("MNIST, test_rotation=30", plain): (70, 1),
