@@ -45,12 +45,12 @@ class _NormActPool(torch.autograd.Function):
     ) -> Tensor:
         batch, channels, height, width = x.shape
         out = new_channels_last(x, batch, channels, height // pool, width // pool)
-        picked = torch.empty_like(out) if norm.training else None
+        picked = torch.empty_like(out) if norm.training and pool > 1 else None
         statistics = x.new_empty(4, channels)
         call(
             LIBRARY,
             "norm_pool_forward",
-            integers(*x.shape, pool, torch.get_num_threads()),
+            integers(*x.shape, pool, norm.training, torch.get_num_threads()),
             x,
             weight,
             bias,
@@ -76,13 +76,25 @@ class _NormActPool(torch.autograd.Function):
             function, needed = partial(_in_torch, ctx.eps, ctx.pool), ctx.needs_input_grad[:4]
             grads = tracing.recomputed_gradients(function, (x, weight, bias, slope), needed, grad)
             return *grads, None, None
-        x, picked = channels_last(x), channels_last(picked)  # a saved-tensor hook may change them
-        x_grad, sums = torch.empty_like(x), x.new_empty(3, x.shape[1])
-        sizes = integers(*x.shape, ctx.pool, torch.get_num_threads())
-        tensors = channels_last(grad), x, picked, slope, statistics.contiguous(), x_grad, sums
-        call(LIBRARY, "norm_pool_backward", sizes, *tensors)
-        bias_grad, weight_grad, slope_grads = sums.unbind()
-        slope_grad = None if slope is None else slope_grads.sum(0, keepdim=True)
+        x = channels_last(x)  # a saved-tensor hook may have changed the layouts
+        channels = x.shape[1]
+        x_grad = torch.empty_like(x)
+        weight_grad, bias_grad = x.new_empty(channels), x.new_empty(channels)
+        slope_grad = None if slope is None else x.new_empty(1)
+        call(
+            LIBRARY,
+            "norm_pool_backward",
+            integers(*x.shape, ctx.pool, True, torch.get_num_threads()),
+            channels_last(grad),
+            x,
+            x if picked is None else channels_last(picked),
+            slope,
+            statistics.contiguous(),
+            x_grad,
+            weight_grad,
+            bias_grad,
+            slope_grad,
+        )
         return x_grad, weight_grad, bias_grad, slope_grad, None, None
 
 

@@ -1,4 +1,4 @@
-"""1×1 convolutions and first layers, on a CPU kernel made for few inputs per output."""
+"""1×1 convolutions and first layers, on CPU kernels that suit few channels or few pixels."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from . import tracing
 from .backends import HasBackend
 from .cpu.binding import call, integers
+from .cpu.build import LANES
 from .shortcuts import (
     FEWEST_CHANNELS,
     LIBRARY,
@@ -20,56 +21,95 @@ from .shortcuts import (
     new_channels_last,
 )
 
-_MOST_INPUTS_PER_OUTPUT = 128  # past this, torch's convolution is as fast
+_MOST_INPUTS_PER_OUTPUT = 128  # past this, torch is as fast, but for 1×1 kernels on wide vectors
 
 
-def _in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
+def _pointwise_in_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
+) -> Tensor:
     return F.conv2d(x if slope is None else F.prelu(x, slope), weight, bias)
 
 
-class _ThinConv(torch.autograd.Function):
-    """An optional PReLU, then an unpadded convolution. `x` must be dense and channels-last."""
+def _pointwise_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
+) -> Tensor:
+    batch, inputs, height, width = x.shape
+    outputs = weight.shape[0]
+    out = new_channels_last(x, batch, outputs, height, width)
+    sizes = integers(batch * height * width, inputs, outputs, torch.get_num_threads())
+    call(LIBRARY, "pointwise_forward", sizes, x, weight.contiguous(), bias, slope, out)
+    return out
+
+
+class _Pointwise(torch.autograd.Function):
+    """An optional PReLU, then a 1×1 convolution. `x` must be dense and channels-last."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
     ) -> Tensor:
-        (batch, inputs, height, width), (outputs, _, kernel_h, kernel_w) = x.shape, weight.shape
-        out = new_channels_last(x, batch, outputs, height - kernel_h + 1, width - kernel_w + 1)
-        pixels = out.numel() // outputs
-        if kernel_h == kernel_w == 1:
-            run = min(max(pixels // 64, 8), 64) * 4
-            task = run, run * inputs, run, run
-        else:
-            task = pixels // batch, x.numel() // batch, out.shape[3], width
-        ctx.sizes = pixels, *task, inputs, outputs, kernel_h, kernel_w
-        sizes = integers(*ctx.sizes, torch.get_num_threads())
-        by_tap = weight.permute(2, 3, 1, 0).contiguous()
-        call(LIBRARY, "thin_conv_forward", sizes, x, by_tap, bias, slope, out)
         ctx.save_for_backward(x, weight, bias, slope)
-        return out
+        return _pointwise_forward(x, weight, bias, slope)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, _bias, slope = saved = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, needs_slope = needs = ctx.needs_input_grad
         if tracing.backward_needs_torch(grad):
-            return tuple(tracing.recomputed_gradients(_in_torch, saved, ctx.needs_input_grad, grad))
-        x = channels_last(x)  # a saved-tensor hook may have changed the layout
-        needs_x, _, needs_bias, needs_slope = ctx.needs_input_grad
-        pixels, task_pixels, *_, inputs, outputs, kernel_h, kernel_w = ctx.sizes
-        x_grad = new_channels_last(x, *x.shape) if needs_x or needs_slope else None
-        sums = x.new_empty(-(-pixels // task_pixels), weight.numel() + outputs + 1)
-        sizes = integers(*ctx.sizes, torch.get_num_threads())
-        tensors = channels_last(grad), x, weight.contiguous(), slope, x_grad, sums
-        call(LIBRARY, "thin_conv_backward", sizes, *tensors)
-        weight_grad, bias_grad, slope_grad = sums.sum(0).split([weight.numel(), outputs, 1])
-        weight_grad = weight_grad.view(kernel_h, kernel_w, inputs, outputs).permute(3, 2, 0, 1)
-        return (
-            x_grad,
-            weight_grad,
-            bias_grad if needs_bias else None,
-            slope_grad if needs_slope else None,
+            return tuple(tracing.recomputed_gradients(_pointwise_in_torch, saved, needs, grad))
+        x, weight = channels_last(x), weight.contiguous()  # a saved-tensor hook may change them
+        batch, inputs, height, width = x.shape
+        outputs = weight.shape[0]
+        grads = (
+            torch.empty_like(x) if needs_x or needs_slope else None,
+            torch.empty_like(weight) if needs_weight else None,
+            x.new_empty(outputs) if needs_bias else None,
+            x.new_empty(1) if needs_slope else None,
         )
+        sizes = integers(batch * height * width, inputs, outputs, torch.get_num_threads())
+        call(LIBRARY, "pointwise_backward", sizes, channels_last(grad), x, weight, slope, *grads)
+        return grads
+
+
+def _run_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
+    run = _Pointwise.apply if torch.is_grad_enabled() else _pointwise_forward
+    out: Tensor = run(channels_last(x), weight, bias, slope)
+    return out
+
+
+def _first_layer_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.conv2d(x, weight, bias, padding="same")
+
+
+def _first_layer_sizes(x: Tensor, weight: Tensor) -> bytes:
+    outputs, _, kernel, _ = weight.shape
+    return integers(*x.shape, outputs, kernel, torch.get_num_threads())
+
+
+class _FirstLayer(torch.autograd.Function):
+    """A convolution with "same" padding. `x` must be dense, channels-last and need no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        batch, _, height, width = x.shape
+        out = new_channels_last(x, batch, weight.shape[0], height, width)
+        sizes = _first_layer_sizes(x, weight)
+        call(LIBRARY, "first_layer_forward", sizes, x, weight.contiguous(), bias, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, _bias = saved = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        if tracing.backward_needs_torch(grad):
+            return tuple(tracing.recomputed_gradients(_first_layer_in_torch, saved, needs, grad))
+        weight_grad = x.new_empty(weight.shape)
+        bias_grad = x.new_empty(weight.shape[0]) if needs[2] else None
+        sizes = _first_layer_sizes(x, weight)
+        grad, x = channels_last(grad), channels_last(x)
+        call(LIBRARY, "first_layer_backward", sizes, grad, x, weight_grad, bias_grad)
+        return None, weight_grad, bias_grad
 
 
 class ThinConv2d(nn.Conv2d, HasBackend):
@@ -98,10 +138,11 @@ class ThinConv2d(nn.Conv2d, HasBackend):
         if not kernels_apply(self.backend, x, weight) or weight.dim() != 4:
             return False
         outputs, inputs, size, width = weight.shape
+        is_thin = inputs * size * size <= _MOST_INPUTS_PER_OUTPUT
         if size == 1:
-            suits = inputs >= FEWEST_CHANNELS
+            suits = inputs >= FEWEST_CHANNELS and (is_thin or LANES >= 8)
         else:  # the kernel has no input gradient for these
-            suits = not (x.requires_grad and torch.is_grad_enabled())
+            suits = is_thin and size % 2 == 1 and not (x.requires_grad and torch.is_grad_enabled())
         return (
             suits
             and size == width
@@ -110,7 +151,6 @@ class ThinConv2d(nn.Conv2d, HasBackend):
             and self.padding_mode == "zeros"
             and self.groups == 1
             and x.shape[1] == inputs
-            and inputs * size * size <= _MOST_INPUTS_PER_OUTPUT
             and outputs >= FEWEST_CHANNELS
             and (bias is None or is_plain_vector(bias, outputs))
         )
@@ -118,9 +158,10 @@ class ThinConv2d(nn.Conv2d, HasBackend):
     def forward(self, x: Tensor) -> Tensor:
         if not self.takes_shortcut(x):
             return super().forward(x)
-        if border := self.weight.shape[2] // 2:
-            x = F.pad(x, (border,) * 4)
-        out: Tensor = _ThinConv.apply(channels_last(x), self.weight, self.bias, None)
+        weight = self.weight
+        if weight.shape[2] == 1:
+            return _run_pointwise(x, weight, self.bias, None)
+        out: Tensor = _FirstLayer.apply(channels_last(x), weight, self.bias)
         return out
 
 
@@ -161,7 +202,6 @@ class PoolingNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x, second = self.first(x), self.second
-        out: Tensor
         if (
             isinstance(second, ThinConv2d)
             and second.takes_shortcut(x)
@@ -169,8 +209,6 @@ class PoolingNetwork(nn.Module):
             and can_bypass(second, ThinConv2d)
             and can_bypass(self.activation, nn.PReLU)
         ):
-            slope = self.activation.weight
-            out = _ThinConv.apply(channels_last(x), second.weight, second.bias, slope)
-        else:
-            out = second(self.activation(x))
+            return _run_pointwise(x, second.weight, second.bias, self.activation.weight)
+        out: Tensor = second(self.activation(x))
         return out

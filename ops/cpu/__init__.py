@@ -24,24 +24,15 @@ def fuses(shape: ConvShape) -> bool:
 
 
 def conv_winner_count(shape: ConvShape) -> int:
-    """The operator's room for winners: a byte per unit and pixel, idle lanes included."""
-    room = _vector_pixels(shape) * shape.units * LANES
-    return cast(int, torch.sym_max(room, winner_bytes(shape)))  # symbolic when compiling
-
-
-def winner_bytes(shape: ConvShape) -> int:
-    """What the kernels need of that room (winners.h)."""
-    bits = (int(shape.pool_size) - 1).bit_length()
-    return _vector_pixels(shape) * shape.units * bits * math.ceil(LANES / 8) + _WINNER_SLACK
-
-
-def _vector_pixels(shape: ConvShape) -> int:
-    """Counts a last, partial group as cut into bands of rows. No plan of blocks.h needs more."""
+    """Room for the winners (winners.h): a byte per unit and pixel, idle lanes included."""
+    # A last, partial group is counted as cut into bands of rows. No plan of blocks.h needs more.
     left_over = shape.batch % LANES
     bands = LANES // torch.sym_max(left_over, 1)
     last_rows = torch.sym_min(left_over, 1) * ((shape.out_size[0] + bands - 1) // bands)
-    rows = shape.batch // LANES * shape.out_size[0] + last_rows
-    return cast(int, rows) * shape.out_size[1]
+    vectors = (shape.batch // LANES * shape.out_size[0] + last_rows) * shape.out_size[1]
+    bits = (int(shape.pool_size) - 1).bit_length()
+    needed = vectors * shape.units * bits * math.ceil(LANES / 8) + _WINNER_SLACK
+    return cast(int, torch.sym_max(vectors * shape.units * LANES, needed))  # symbolic if compiling
 
 
 def _conv_struct(shape: ConvShape, layout: torch.memory_format) -> bytes:
@@ -64,6 +55,10 @@ def _conv_struct(shape: ConvShape, layout: torch.memory_format) -> bytes:
     )
 
 
+def _float(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is torch.float32 else tensor.float()  # saves a dispatch
+
+
 def conv_forward(
     shape: ConvShape,
     x: Tensor,
@@ -73,13 +68,53 @@ def conv_forward(
     winners: Tensor | None,
     layout: torch.memory_format,
 ) -> Tensor:
-    x, weight = x.float(), weight.float().contiguous()
-    bias = None if bias is None else bias.float().contiguous()
+    x = _float(x)
     out = torch.empty(shape.out_shape, dtype=x.dtype, device=x.device, memory_format=layout)
-    arguments = images(x), weight, bias, connectome, images(out), winners
-    room = integers(0 if winners is None else winners.numel())
-    call(_LIBRARY, "conv_forward", _conv_struct(shape, layout), *arguments, room)
+    call(
+        _LIBRARY,
+        "conv_forward",
+        _conv_struct(shape, layout),
+        images(x),
+        _float(weight).contiguous(),
+        None if bias is None else _float(bias).contiguous(),
+        connectome,
+        images(out),
+        winners,
+        integers(0 if winners is None else winners.numel()),
+    )
     return out
+
+
+def conv_gradients(
+    shape: ConvShape,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    connectome: Tensor,
+    winners: Tensor,
+    layout: torch.memory_format,
+    needs_input: bool,
+    needs_filters: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of the input, the weight and the bias."""
+    grad, x, weight = _float(grad), _float(x), _float(weight).contiguous()
+    x_grad = torch.empty_like(x, memory_format=layout) if needs_input else None
+    weight_grad = torch.empty_like(weight) if needs_filters else None
+    bias_grad = weight.new_empty(shape.maps) if needs_filters else None
+    call(
+        _LIBRARY,
+        "conv_backward",
+        _conv_struct(shape, layout),
+        images(x),
+        weight,
+        connectome.contiguous(),  # a saved-tensor hook may have changed these two
+        images(grad),
+        winners.contiguous(),
+        images(x_grad),
+        weight_grad,
+        bias_grad,
+    )
+    return x_grad, weight_grad, bias_grad
 
 
 def conv_backward(
@@ -93,12 +128,13 @@ def conv_backward(
     needs_input: bool,
     needs_filters: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    grad, x, weight = grad.float(), x.float(), weight.float().contiguous()
-    x_grad = torch.zeros_like(x, memory_format=layout) if needs_input else None
-    sums = x.new_empty(shape.maps, shape.taps + 1) if needs_filters else None
-    arguments = images(x), weight, connectome, images(grad), winners, images(x_grad), sums
-    call(_LIBRARY, "conv_backward", _conv_struct(shape, layout), *arguments)
-    return x_grad, sums
+    """The gradient of the input, and a row for each map: that of its taps, then of its bias."""
+    x_grad, weight_grad, bias_grad = conv_gradients(
+        shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
+    )
+    if weight_grad is None or bias_grad is None:
+        return x_grad, None
+    return x_grad, torch.cat([weight_grad.flatten(1), bias_grad.unsqueeze(1)], dim=1)
 
 
 def _pool_struct(maps: Tensor, pool_size: int, outputs: int) -> bytes:

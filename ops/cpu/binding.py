@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from typing import cast
 
 from torch import Tensor
 
@@ -33,9 +34,11 @@ def call(library: str, function: str, *arguments: Tensor | bytes | float | None)
 
 
 def _to_c(value: Tensor | bytes | float | None) -> object:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
-    return ctypes.c_double(value) if isinstance(value, float) else value
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, float):
+        return ctypes.c_double(value)
+    return ctypes.c_void_p(cast(Tensor, value).data_ptr())  # isinstance is slow for tensors
 
 
 def why_not_built(library: str) -> str | None:

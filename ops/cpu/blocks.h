@@ -13,6 +13,7 @@ struct Group {
   i64 first_image = 0;
 
   i64 pixels() const { return rows * columns; }
+  Range image_range() const { return {first_image, first_image + images}; }
 
   // The grid that is quickest to work through. None has more pixels than the first.
   static Group of(const Conv& s, i64 images) {
@@ -38,6 +39,10 @@ struct Block {
   i64 first_pixel;  // the pixels of all the blocks before it
 
   i64 pixels() const { return rows * columns; }
+
+  bool has_whole_images() const {
+    return pixels() == group->pixels() && group->down * group->across == 1;
+  }
 
   Window output_window(const Conv& s) const {
     Window window;

@@ -1,4 +1,4 @@
-"""Compiles a C++ file of this folder at first use, and caches the shared library.
+"""Compiles C++ files of this folder at first use, and caches the shared library.
 
 The sources include no torch header and are called through ctypes. So a build takes seconds, needs
 neither ninja nor Python's headers, and serves every torch version.
@@ -13,11 +13,17 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 SOURCES = Path(__file__).parent
+LIBRARIES = {
+    "connectome": ["conv_backward.cpp", "conv_forward.cpp", "pool.cpp"],
+    "surroundings": ["pointwise.cpp", "first_layer.cpp", "norm_pool.cpp"],
+    "peak": ["peak.cpp"],
+}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 # Torch's level of the instruction set: lanes in a vector, and compiler flags. Named levels, unlike
@@ -35,7 +41,8 @@ class BuildError(RuntimeError):
 
 def compiler_flags() -> list[str]:
     flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-exceptions"]
-    flags += ["-fno-trapping-math", "-shared", "-fPIC", f"-DLANES={LANES}", *_ISA_FLAGS]
+    flags += ["-fno-trapping-math", "-shared", "-fPIC", "-fvisibility=hidden"]
+    flags += [f"-DLANES={LANES}", *_ISA_FLAGS]
     if sys.platform == "darwin":  # Apple's compiler has no OpenMP runtime, so borrow torch's.
         headers = Path(torch.__file__).parent / "include"
         return [
@@ -56,26 +63,38 @@ def cache_folder() -> Path:
 
 def library_path(name: str) -> Path:
     digest = hashlib.sha256(repr((compiler_flags(), sys.platform, platform.libc_ver())).encode())
-    for source in [SOURCES / f"{name}.cpp", *sorted(SOURCES.glob("*.h"))]:
-        digest.update(source.read_bytes())
+    for source in [*LIBRARIES[name], *sorted(SOURCES.glob("*.h"))]:
+        digest.update((SOURCES / source).read_bytes())
     return cache_folder() / f"{name}-{platform.machine()}-{digest.hexdigest()[:16]}.so"
 
 
-def _compile(name: str, target: Path) -> None:
+def _run_compiler(*arguments: str | Path) -> None:
     compiler = os.environ.get("CXX") or "c++"
+    command = [*shlex.split(compiler), *compiler_flags(), *arguments]
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        detail = getattr(error, "stderr", None) or str(error)
+        raise BuildError(
+            f"the compiler '{compiler}' could not build the kernel ({detail.strip()[-500:]})"
+            ". Install g++ (apt install g++), or set CXX to a C++17 compiler with OpenMP"
+        ) from error
+
+
+def _compile(name: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     # Each process builds apart and renames, so none can load half a file or wait on a dead lock.
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+
+        def compile_object(source: str) -> Path:
+            compiled = Path(scratch, source).with_suffix(".o")
+            _run_compiler("-c", SOURCES / source, "-o", compiled)
+            return compiled
+
+        with ThreadPoolExecutor() as side_by_side:
+            objects = list(side_by_side.map(compile_object, LIBRARIES[name]))
         built = Path(scratch, target.name)
-        command = [*shlex.split(compiler), *compiler_flags(), str(SOURCES / f"{name}.cpp")]
-        try:
-            subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            detail = getattr(error, "stderr", None) or str(error)
-            raise BuildError(
-                f"the compiler '{compiler}' could not build the kernel ({detail.strip()[-500:]})"
-                ". Install g++ (apt install g++), or set CXX to a C++17 compiler with OpenMP"
-            ) from error
+        _run_compiler(*objects, "-o", built)
         library = built.read_bytes()
         built.write_bytes(library + hashlib.sha256(library).digest())  # loaders ignore the tail
         built.replace(target)

@@ -12,6 +12,21 @@ struct Images {
   i64 image_stride, channel_stride, row_stride, column_stride;
 };
 
+// Zeroes some channels of some images. The tensor must be dense, in either layout.
+inline void clear_images(const Images& images, Range some, Range channels, i64 all_channels) {
+  const i64 pixels = images.height * images.width;
+  for (i64 image = some.begin; image < some.end; image++) {
+    float* first =
+        images.data + image * images.image_stride + channels.begin * images.channel_stride;
+    if (images.channel_stride != 1 || channels.size() == all_channels) {
+      memset(first, 0, channels.size() * pixels * sizeof(float));
+    } else {
+      for (i64 pixel = 0; pixel < pixels; pixel++)
+        memset(first + pixel * all_channels, 0, channels.size() * sizeof(float));
+    }
+  }
+}
+
 // A rectangle for each lane. It may reach outside its image.
 struct Window {
   ivec image, top, left, in_use;
@@ -209,6 +224,10 @@ class Transfer {
                                                 : window.image[lane] * images.image_stride +
                                                       window.top[lane] * images.row_stride +
                                                       window.left[lane] * images.column_stride;
+  }
+
+  bool covers_its_images() const {
+    return rows.live.size() == images.height && columns.live.size() == images.width;
   }
 
   // What lies outside an image becomes zero. Returns whether all the values were moderate.

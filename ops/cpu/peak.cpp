@@ -5,7 +5,7 @@
 constexpr int CHAINS = 12;
 
 // sizes: repeats, threads. Writes the multiply-adds done, then one sum per thread.
-extern "C" Status peak_loop(const i64* sizes, double* results) {
+EXPORT Status peak_loop(const i64* sizes, double* results) {
   const i64 repeats = sizes[0], threads = sizes[1];
   parallel_for_even(threads, threads, [&](i64 task, int) {
     const vec factor = splat(0.5f + task * 1e-3f), offset = splat(1.f + task);

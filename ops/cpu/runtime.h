@@ -5,6 +5,8 @@
 
 #include "simd.h"
 
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
 enum Status { OK, NOT_A_PERMUTATION, OUT_OF_MEMORY };
 
 template <class T>
@@ -51,6 +53,18 @@ INLINE void for_each_chunk(Range range, i64 size, Work work) {
     work(Range{first, lesser(first + size, range.end)});
 }
 
+template <int VALUE>
+struct Constant {
+  static constexpr int value = VALUE;
+};
+
+// Calls work(value as a constant), for a value from 1 to LARGEST.
+template <int LARGEST, class Work>
+INLINE void with_constant(int value, Work work) {
+  if (value == LARGEST) work(Constant<LARGEST>{});
+  else if constexpr (LARGEST > 1) with_constant<LARGEST - 1>(value, work);
+}
+
 INLINE void clear(vec* values, i64 count) {
   for (i64 i = 0; i < count; i++) {
     values[i] = vec{};
@@ -58,9 +72,11 @@ INLINE void clear(vec* values, i64 count) {
   }
 }
 
-// Adds `count` rows of `size` values to `total`, in order.
-inline void add_rows(float* total, const float* rows, i64 count, i64 size) {
-  for (i64 row = 0; row < count; row++, rows += size) {
+// Adds `count` rows of `size` values to `total`, in order. They follow one another, or lie `pitch`
+// values apart.
+template <class Total, class Row>
+INLINE void add_rows(Total* total, const Row* rows, i64 count, i64 size, i64 pitch = 0) {
+  for (i64 row = 0; row < count; row++, rows += pitch ? pitch : size) {
 #pragma omp simd
     for (i64 i = 0; i < size; i++) total[i] += rows[i];
   }

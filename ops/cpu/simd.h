@@ -64,16 +64,28 @@ INLINE void store(void* to, V value) {
 }
 
 // sum += a · b. Left to itself, GCC reloads the operands and shuffles the sums between registers.
-template <class V>
-INLINE void multiply_add(V& sum, V a, V b) {
+INLINE void multiply_add(vec& sum, vec a, vec b) {
 #if defined(USE_AVX2) || defined(USE_AVX512)
-  V result = sum;
+  vec result = sum;
   asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
   sum = result;
 #else
   sum += a * b;
 #endif
 }
+
+// The same for the first half of the lanes, which on some processors takes half the time.
+#ifdef USE_AVX512
+constexpr bool HAS_HALF_VECTORS = true;
+INLINE void multiply_add_half(vec& sum, vec a, vec b) {
+  vec result = sum;
+  asm("vfmadd231ps %t2, %t1, %t0" : "+v"(result) : "v"(a), "v"(b));
+  sum = result;
+}
+#else
+constexpr bool HAS_HALF_VECTORS = false;
+INLINE void multiply_add_half(vec& sum, vec a, vec b) { multiply_add(sum, a, b); }
+#endif
 
 // The rule of every max here: a tie keeps the earlier value, and so does an earlier NaN.
 template <class V>

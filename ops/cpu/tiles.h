@@ -4,11 +4,6 @@
 #include "conv.h"
 #include "lanes.h"
 
-template <int VALUE>
-struct Constant {
-  static constexpr int value = VALUE;
-};
-
 // A WIDTH of 0 stands for the general code: any width, stride and dilation.
 template <int WIDTH_, int STRIDE_>
 struct FilterRow {
@@ -38,12 +33,6 @@ inline bool has_unrolled_code(const Conv& s) {
   bool unrolled = false;
   with_filter_row(s, [&](auto filter) { unrolled = filter.WIDTH > 0; });
   return unrolled;
-}
-
-template <int WIDTH, class Work>
-INLINE void with_constant(int width, Work work) {
-  if (width == WIDTH) work(Constant<WIDTH>{});
-  else if constexpr (WIDTH > 1) with_constant<WIDTH - 1>(width, work);
 }
 
 // Covers a row with tiles of nearly equal width, calling work(width as a constant, first column).

@@ -1,5 +1,4 @@
 // The forward pass of the fused convolution, block by block.
-#pragma once
 #include "blocks.h"
 #include "forward_tile.h"
 #include "winners.h"
@@ -68,9 +67,9 @@ class ForwardWorker : Forward {
   }
 };
 
-extern "C" Status conv_forward(const Conv& s, const Images& x, const float* weight,
-                               const float* bias, const i64* connectome, const Images& out,
-                               Mask* winners, const i64& winner_room) {
+EXPORT Status conv_forward(const Conv& s, const Images& x, const float* weight, const float* bias,
+                           const i64* connectome, const Images& out, Mask* winners,
+                           const i64& winner_room) {
   const Plan plan(s);
   Buffer<i64> places(s.maps());
   Buffer<Wire> wires(s.maps());

@@ -1,5 +1,4 @@
 // Wire, max and mean over maps that already exist. Tensors are contiguous: (batch, maps, pixels).
-#pragma once
 #include "runtime.h"
 
 struct Pool {
@@ -23,8 +22,8 @@ Status for_each_output(const Pool& s, const i64* connectome, Work work) {
   return OK;
 }
 
-extern "C" Status pool_forward(const Pool& s, const float* x, const i64* connectome, float* out,
-                               uint8_t* winners) {
+EXPORT Status pool_forward(const Pool& s, const float* x, const i64* connectome, float* out,
+                           uint8_t* winners) {
   const i64 units = s.maps / s.pool_size, per_output = units / s.outputs, pixels = s.pixels;
   return for_each_output(s, connectome, [&](i64 image, i64 output) {
     float best[POOL_BLOCK_PIXELS];
@@ -62,8 +61,8 @@ extern "C" Status pool_forward(const Pool& s, const float* x, const i64* connect
   });
 }
 
-extern "C" Status pool_backward(const Pool& s, const float* grad, const i64* connectome,
-                                const uint8_t* winners, float* x_grad) {
+EXPORT Status pool_backward(const Pool& s, const float* grad, const i64* connectome,
+                            const uint8_t* winners, float* x_grad) {
   const i64 units = s.maps / s.pool_size, per_output = units / s.outputs, pixels = s.pixels;
   return for_each_output(s, connectome, [&](i64 image, i64 output) {
     float share[POOL_BLOCK_PIXELS];

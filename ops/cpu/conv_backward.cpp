@@ -1,6 +1,5 @@
 // Gradients of the fused convolution. Threads take different groups or input channels, so no two
 // write the same value, and every sum has one order whatever the number of threads.
-#pragma once
 #include "backward_tile.h"
 #include "blocks.h"
 #include "winners.h"
@@ -99,7 +98,7 @@ class BackwardWorker : Backward {
       spread(run);
       if (!channel.filter_grads) return;
       add_up_lanes(run);
-      add_rows(channel.filter_grads + maps.begin * per_map, totals, 1, maps.size() * per_map);
+      add_rows(channel.filter_grads + maps.begin * per_map, totals.data, 1, maps.size() * per_map);
     });
   }
 
@@ -147,6 +146,11 @@ class BackwardWorker : Backward {
     if (transform) products.list_transformed(winograd, from_x.rows.live);
     else products.list_plain(footprint);
 
+    // A block of whole images writes each value once. Other blocks overlap, and add to zeros.
+    const bool overwrites = block.has_whole_images() && from_x.covers_its_images();
+    if (x_grad.data && !overwrites && block.top == 0 && block.left == 0)
+      clear_images(x_grad, block.group->image_range(), share, s.channels);
+
     const bool moderate_grads = Transfer(grad, output_window).pack({0, s.outputs}, grads);
     divide(grads, s.outputs * output_window.plane_pitch(), s.units_per_output());
     for_each_chunk(share, chunk, [&](Range channels) {
@@ -173,23 +177,24 @@ class BackwardWorker : Backward {
                     [&](const MapRun& run) { spread_gradients(s, run, footprint, products); });
         }
       }
-      if (x_grad.data) to_x_grad.unpack_and_add(channels, input_grads);
+      if (!x_grad.data) return;
+      if (overwrites) to_x_grad.unpack(channels, input_grads);
+      else to_x_grad.unpack_and_add(channels, input_grads);
     });
   }
 };
 
-// x_grad must hold zeros. filter_grads is [map][taps + 1], with the bias last. Either is null if
-// it is not wanted.
-extern "C" Status conv_backward(const Conv& s, const Images& x, const float* weight,
-                                const i64* connectome, const Images& grad, const Mask* winners,
-                                const Images& x_grad, float* filter_grads) {
+// A gradient that is not wanted is null. Those of the weight and the bias come together.
+EXPORT Status conv_backward(const Conv& s, const Images& x, const float* weight,
+                            const i64* connectome, const Images& grad, const Mask* winners,
+                            const Images& x_grad, float* weight_grad, float* bias_grad) {
   const Plan plan(s);
   const i64 per_channel = s.filters * (s.taps() + 1), per_group = s.channels * per_channel;
   Buffer<i64> places(s.maps());
   Buffer<Source> sources(s.maps());
   if (!plan || !places || !sources) return OUT_OF_MEMORY;
-  Buffer<float> later_groups(filter_grads ? (plan.group_count - 1) * per_group : 0);
-  if (!later_groups) return OUT_OF_MEMORY;
+  Buffer<float> group_sums(weight_grad ? plan.group_count * per_group : 0);
+  if (!group_sums) return OUT_OF_MEMORY;
   if (!invert(connectome, s.maps(), places)) return NOT_A_PERMUTATION;
   const i64 per_output = s.units_per_output();
   for (int32_t output = 0, unit = 0; output < s.outputs; output++)
@@ -205,8 +210,7 @@ extern "C" Status conv_backward(const Conv& s, const Images& x, const float* wei
     plan.for_each_group([&](const Group& group, i64 index, i64 first_pixel) {
       const Range share = plan.share(thread, first_pixel, group.pixels(), s.channels);
       if (share.size() == 0) return;
-      float* sums =
-          filter_grads && index > 0 ? later_groups + (index - 1) * per_group : filter_grads;
+      float* sums = weight_grad ? group_sums + index * per_group : nullptr;
       if (sums)
         memset(sums + share.begin * per_channel, 0, share.size() * per_channel * sizeof(float));
       plan.for_each_block(group, first_pixel,
@@ -214,7 +218,13 @@ extern "C" Status conv_backward(const Conv& s, const Images& x, const float* wei
     });
     return OK;
   });
-  if (status == OK && filter_grads)
-    add_rows(filter_grads, later_groups, plan.group_count - 1, per_group);
-  return status;
+  if (status != OK || !weight_grad) return status;
+
+  add_rows(group_sums.data, group_sums + per_group, plan.group_count - 1, per_group);
+  for (i64 map = 0; map < s.maps(); map++) {
+    const float* sums = group_sums + map * (s.taps() + 1);
+    memcpy(weight_grad + map * s.taps(), sums, s.taps() * sizeof(float));
+    bias_grad[map] = sums[s.taps()];
+  }
+  return OK;
 }
