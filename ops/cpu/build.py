@@ -63,7 +63,8 @@ def cache_folder() -> Path:
 
 def library_path(name: str) -> Path:
     digest = hashlib.sha256(repr((compiler_flags(), sys.platform, platform.libc_ver())).encode())
-    for source in [*LIBRARIES[name], *sorted(SOURCES.glob("*.h"))]:
+    headers = sorted(header.name for header in SOURCES.glob("*.h"))
+    for source in LIBRARIES[name] + headers:
         digest.update((SOURCES / source).read_bytes())
     return cache_folder() / f"{name}-{platform.machine()}-{digest.hexdigest()[:16]}.so"
 
