@@ -86,10 +86,8 @@ class ConvPlan:
     ) -> None:
         self.shape, self.program = shape, program or _conv_program(shape, dtype)
         (height, width), (out_h, out_w) = shape.size, shape.out_size
-        rows, self.filters_at_once = (
-            self.program.macro("ROWS"),
-            self.program.macro("FILTERS_AT_ONCE"),
-        )
+        rows = self.program.macro("ROWS")
+        self.filters_at_once = self.program.macro("FILTERS_AT_ONCE")
         self.out_columns = shape.batch * _ceil_div(out_h, rows) * out_w
         self.in_columns = shape.batch * _ceil_div(height, rows) * max(width, out_w)
         self.sizes = (  # SIZES in conv.cu
@@ -126,8 +124,9 @@ class ConvPlan:
         parts = _ceil_div(per_output, units_per_part)
 
         column_blocks = _ceil_div(self.out_columns, _WARP)
-        that_leave_enough_blocks = max(1, column_blocks * outputs // _ENOUGH_BLOCKS)
-        most_outputs = min(_FORWARD_WARPS // parts, that_leave_enough_blocks)
+        outputs_that_fit = _FORWARD_WARPS // parts
+        outputs_that_leave_enough_blocks = max(1, column_blocks * outputs // _ENOUGH_BLOCKS)
+        most_outputs = min(outputs_that_fit, outputs_that_leave_enough_blocks)
         block_outputs = _ceil_div(outputs, _ceil_div(outputs, most_outputs))  # evened out
         grid = (column_blocks * _ceil_div(outputs, block_outputs),)
         block = _WARP, block_outputs * parts
@@ -136,9 +135,8 @@ class ConvPlan:
     def _plan_input_gradient(self) -> Launch:
         shape, parts = self.shape, 1
         warps = self._usual_warps(self.in_columns) * shape.channels
-        while warps * parts < _ENOUGH_WARPS and parts < min(
-            shape.filters, _GRADIENT_THREADS // _WARP
-        ):
+        most_parts = min(shape.filters, _GRADIENT_THREADS // _WARP)
+        while warps * parts < _ENOUGH_WARPS and parts < most_parts:
             parts *= 2
         lanes = _GRADIENT_THREADS // parts
         grid = (_ceil_div(self.in_columns, lanes - shape.kernel[1] + 1) * shape.channels,)
@@ -185,9 +183,8 @@ class ConvPlan:
         x_grad = sums = None
         if needs_input:
             x_grad = x.new_empty(*x.shape)
-            launches.append(
-                (self.input_gradient, (grad, weight.contiguous(), places, winners, x_grad))
-            )
+            tensors = grad, weight.contiguous(), places, winners, x_grad
+            launches.append((self.input_gradient, tensors))
         if needs_filters:
             _, shares = self.filter_gradient.grid
             sums = x.new_empty(shares, shape.maps * (shape.taps + 1), dtype=torch.float32)
@@ -203,11 +200,11 @@ _cached_conv_plan = functools.lru_cache(maxsize=1024)(ConvPlan)
 
 
 def conv_plan(shape: ConvShape, dtype: torch.dtype) -> ConvPlan:
-    if isinstance(shape.padding, list):  # as torch's dispatcher gives them; a list is no key
-        shape = shape._replace(
-            stride=tuple(shape.stride), padding=tuple(shape.padding), dilation=tuple(shape.dilation)
-        )
-    return _cached_conv_plan(shape, dtype)
+    try:
+        return _cached_conv_plan(shape, dtype)
+    except TypeError:  # torch's dispatcher gives lists, which are no keys
+        hashable = shape._replace(stride=(1, 1), padding=tuple(shape.padding), dilation=(1, 1))
+        return _cached_conv_plan(hashable, dtype)
 
 
 def conv_forward(
@@ -281,23 +278,20 @@ class PoolPlan:
             raise LayerError(
                 "The cuda back end takes at most 2^27 pixels an image. Tile the images."
             )
-        threads_per_channel, wide = batch * _ceil_div(pixels, run), aligned and pixels % run == 0
+        threads_per_channel = batch * _ceil_div(pixels, run)
+        wide = aligned and pixels % run == 0
         self.program = program or runtime.program(
             "pool", dtype, threads=threads_per_channel * units, WIDE=int(wide)
         )
         self.size, self.out_size = size, (batch, outputs, height, width)
 
         def launch(name: str, channels: int) -> Launch:
-            grid, block = (
-                (_ceil_div(threads_per_channel * channels, _POOL_THREADS),),
-                (_POOL_THREADS,),
-            )
-            return Launch(self.program, name, grid, block, batch, maps, pixels, pool_size, outputs)
+            grid = (_ceil_div(threads_per_channel * channels, _POOL_THREADS),)
+            sizes = batch, maps, pixels, pool_size, outputs
+            return Launch(self.program, name, grid, (_POOL_THREADS,), *sizes)
 
-        self.forward, self.backward = (
-            launch("pool_forward", outputs),
-            launch("pool_backward", units),
-        )
+        self.forward = launch("pool_forward", outputs)
+        self.backward = launch("pool_backward", units)
 
     def run_forward(self, x: Tensor, connectome: Tensor, winners: Tensor | None) -> Tensor:
         out = x.new_empty(*self.out_size)
@@ -306,9 +300,8 @@ class PoolPlan:
 
     def run_backward(self, grad: Tensor, connectome: Tensor, winners: Tensor) -> Tensor:
         x_grad = grad.new_empty(*self.size)
-        runtime.queue(
-            grad.device, (self.backward, (grad.contiguous(), connectome, winners, x_grad))
-        )
+        tensors = grad.contiguous(), connectome, winners, x_grad
+        runtime.queue(grad.device, (self.backward, tensors))
         return x_grad
 
 

@@ -14,7 +14,7 @@ from ..shapes import conv_shape, four_sides
 from . import ConvPlan, PoolPlan, unfused
 from .runtime import Program
 
-_POOL_SIZE = 3
+_POOL_SIZE = 3  # and at most two units an output, so that the mean is exact too
 # What it is, what the kernel gave, and what the reference gives.
 _Comparison = tuple[str, Tensor | None, Tensor | None]
 
@@ -46,14 +46,11 @@ class _Case:
         self, program: Program, channels: int, filters: int, outputs: int
     ) -> Iterator[_Comparison]:
         kernel, one = (program.macro("KH"), program.macro("KW")), (1, 1)
-        # Two strips of rows, the second one short, and more columns than a block has threads.
+        # More rows than a strip has, and more columns than a block has threads.
         x = self.numbers(5, channels, program.macro("ROWS") + 2, 13)
         maps = channels * filters
-        weight, bias, connectome = (
-            self.numbers(maps, 1, *kernel),
-            self.numbers(maps),
-            self.connectome(maps),
-        )
+        weight, bias = self.numbers(maps, 1, *kernel), self.numbers(maps)
+        connectome = self.connectome(maps)
         padding = four_sides("same", kernel, one, one)
         shape = conv_shape(x, weight, _POOL_SIZE, outputs, one, padding, one)
         plan, layout = ConvPlan(shape, self.dtype, program), torch.contiguous_format
@@ -61,11 +58,8 @@ class _Case:
 
         arguments = self.copied(x, weight, bias, connectome, winners)
         actual = plan.run_forward(*arguments)
-        yield (
-            "output",
-            actual,
-            unfused.conv_forward(shape, x, weight, bias, connectome, winners, layout),
-        )
+        expected = unfused.conv_forward(shape, x, weight, bias, connectome, winners, layout)
+        yield "output", actual, expected
         yield "choice of winners", arguments[-1], winners
 
         saved = self.numbers(*shape.out_shape), x, weight, connectome, winners
@@ -77,7 +71,8 @@ class _Case:
         yield from zip(names, actual_grads, expected_grads, strict=True)
 
     def pool(self, program: Program) -> Iterator[_Comparison]:
-        batch, units, outputs, plane = 5, 6, 3, (8, 9) if program.macro("WIDE") else (7, 9)
+        batch, units, outputs = 5, 6, 3
+        plane = (8, 9) if program.macro("WIDE") else (7, 9)
         x = self.numbers(batch, units * _POOL_SIZE, *plane)
         connectome, winners = self.connectome(x.shape[1]), self.no_winners(x.numel() // _POOL_SIZE)
         plan = PoolPlan(x.shape, _POOL_SIZE, outputs, self.dtype, aligned=True, program=program)
