@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from types import ModuleType
 from typing import Protocol
 
 import torch
@@ -44,7 +43,7 @@ class FusedBackend(Protocol):
     ) -> Tensor:
         """The output, in `layout`."""
 
-    def conv_backward(
+    def conv_gradients(
         self,
         shape: ConvShape,
         grad: Tensor,
@@ -55,8 +54,8 @@ class FusedBackend(Protocol):
         layout: torch.memory_format,
         needs_input: bool,
         needs_filters: bool,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of the input and of the filters: a row per map, its taps and its bias."""
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Of the input, in `layout`, and of the weight and the bias. `None` if not needed."""
 
     def pool_forward(
         self, x: Tensor, connectome: Tensor, pool_size: int, outputs: int, winners: Tensor | None
@@ -134,9 +133,11 @@ def choose(backend: str, device_type: str, dtype: torch.dtype, pool_size: int) -
     return "reference"
 
 
-def cuda_conv_kernels(may_fall_back: bool, shape: ConvShape, x: Tensor) -> ModuleType:
+def conv_kernels(backend: str, may_fall_back: bool, shape: ConvShape, x: Tensor) -> FusedBackend:
     """Under `auto`, a CUDA kernel must first pass the self-check."""
-    return checked.for_conv(shape, x) if may_fall_back else cuda
+    if backend == "cuda" and may_fall_back:
+        return checked.for_conv(shape, x)
+    return FUSED[backend]
 
 
 def pool_kernels(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from . import reference, tracing
-from .backends import FUSED, cuda_conv_kernels
+from .backends import FUSED, conv_kernels
 from .connectome import require_permutation
 from .cuda import Gradients
 from .registration import can_skip_dispatcher, define, differentiate, layout_of, one_per_argument
@@ -42,7 +42,7 @@ def _compute(
     if shape.batch == 0:
         require_permutation(connectome)
         return _empty(x, shape.out_shape, channels_last), winners
-    kernels = cuda_conv_kernels(may_fall_back, shape, x) if backend == "cuda" else FUSED[backend]
+    kernels = conv_kernels(backend, may_fall_back, shape, x)
     out = kernels.conv_forward(
         shape, x, weight, bias, connectome, winners, layout_of(channels_last)
     )
@@ -62,26 +62,14 @@ def _compute_gradients(
     """They may be float32 whatever the input's type, and may share their memory."""
     shape, backend, channels_last, may_fall_back = settings
     layout = layout_of(channels_last)
-    arguments = shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
     if shape.batch == 0:
         x_grad = _empty(x, x.shape, channels_last) if needs_input else None
-        rows = weight.new_zeros(shape.maps, shape.taps + 1) if needs_filters else None
-        weight_grad, bias_grad = _split(rows, shape)
-    elif backend == "cuda":
-        kernels = cuda_conv_kernels(may_fall_back, shape, x)
-        x_grad, weight_grad, bias_grad = kernels.conv_gradients(*arguments)
-    else:
-        x_grad, rows = FUSED[backend].conv_backward(*arguments)
-        weight_grad, bias_grad = _split(rows, shape)
-    return x_grad, weight_grad, bias_grad
-
-
-def _split(rows: Tensor | None, shape: ConvShape) -> tuple[Tensor | None, Tensor | None]:
-    """A row per map, its taps and then its bias, as the gradients of the weight and the bias."""
-    if rows is None:
-        return None, None
-    taps = torch.narrow_copy(rows, 1, 0, shape.taps).view(shape.maps, 1, *shape.kernel)
-    return taps, torch.select_copy(rows, 1, shape.taps)
+        if not needs_filters:
+            return x_grad, None, None
+        return x_grad, weight.new_zeros(weight.shape), weight.new_zeros(shape.maps)
+    return conv_kernels(backend, may_fall_back, shape, x).conv_gradients(
+        shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
+    )
 
 
 def _forward(

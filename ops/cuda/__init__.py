@@ -177,6 +177,8 @@ class ConvPlan:
         needs_filters: bool = True,
     ) -> Gradients:
         shape, grad = self.shape, grad.contiguous()
+        # A saved-tensor hook may have changed their layout.
+        connectome, winners = connectome.contiguous(), winners.contiguous()
         # Not cached: the connectome may be rewritten, and a CUDA graph must own what it reads.
         places = connectome.new_empty(shape.maps, dtype=torch.int32)
         launches: list[tuple[Launch, tuple[Tensor, ...]]] = [(self.invert, (connectome, places))]
@@ -232,7 +234,6 @@ def conv_gradients(
     needs_input: bool,
     needs_filters: bool,
 ) -> Gradients:
-    """`conv_backward` with the weight's and the bias's gradients apart, which saves two copies."""
     x_grad, weight_grad, bias_grad = conv_plan(shape, x.dtype).run_backward(
         grad, x, weight, connectome, winners, needs_input, needs_filters
     )
@@ -252,6 +253,7 @@ def conv_backward(
     needs_input: bool,
     needs_filters: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
+    """The gradient of the input, and a row for each map: that of its taps, then of its bias."""
     x_grad, weight_grad, bias_grad = conv_gradients(
         shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
     )
@@ -300,7 +302,9 @@ class PoolPlan:
 
     def run_backward(self, grad: Tensor, connectome: Tensor, winners: Tensor) -> Tensor:
         x_grad = grad.new_empty(*self.size)
-        tensors = grad.contiguous(), connectome, winners, x_grad
+        if winners.data_ptr() % 16 or not winners.is_contiguous():  # after a saved-tensor hook
+            winners = winners.clone(memory_format=torch.contiguous_format)
+        tensors = grad.contiguous(), connectome.contiguous(), winners, x_grad
         runtime.queue(grad.device, (self.backward, tensors))
         return x_grad
 

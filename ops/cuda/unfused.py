@@ -26,7 +26,7 @@ def pool_forward(
 
 def pool_backward(grad: Tensor, connectome: Tensor, pool_size: int, winners: Tensor) -> Tensor:
     batch, _, height, width = grad.shape
-    slots = winners.view(batch, -1, height, width)
+    slots = winners.reshape(batch, -1, height, width)
     return reference.pool_backward(grad, connectome, pool_size, slots).contiguous()
 
 

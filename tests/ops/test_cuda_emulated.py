@@ -12,6 +12,7 @@ from prcn.bench.contenders import SHAPES, Shape
 from tests.emulator import KernelFault, emulated_cuda
 from tests.ops.cases import CASES, Case, check_conv, check_pool
 from tests.ops.conftest import Target
+from tests.ops.test_values import off_alignment, sliced
 
 pytestmark = pytest.mark.cuda_emulated
 EMULATED = Target("cuda", "cpu")
@@ -155,6 +156,13 @@ def test_an_images_results_do_not_depend_on_its_batch():
             out = layer(images)
             results.append((out[0], torch.autograd.grad(out, images, out.detach())[0][0]))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("check", [check_conv, check_pool])
+@pytest.mark.parametrize("unpack", [off_alignment, sliced])
+def test_saved_tensors_that_a_hook_has_moved(check, unpack):
+    with emulated_cuda(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        check(Case(size=(4, 4)), EMULATED)
 
 
 def test_sizes_past_an_int_are_refused():
