@@ -3,7 +3,7 @@ BIN := .venv/bin
 # gpu-check uses the packages that are there: .venv's if it exists, else the system's.
 AT_HAND := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install quickstart test lint gpu-check bench docs wheel-check
+.PHONY: install quickstart test test-quick lint gpu-check bench docs wheel-check
 
 install: .venv/installed
 
@@ -25,6 +25,9 @@ quickstart: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-quick: .venv/installed-dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m quick
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ _NEEDLESS_WARNINGS = (
     "The '.*' does not have many workers",
     "The `srun` command is available",  # on any machine that has Slurm installed
     "Checkpoint directory .* exists and is not empty",  # the run's own, when it resumes
-    r"\s*Unable to serialize instance",  # a default, which the config then leaves out
+    r"\s*Unable to serialize instance",  # training/resolved.py mends those values
     "Precision .* is not supported by the model summary",  # only its estimate of megabytes
     ".*LeafSpec",  # Lightning's use of a name that torch has deprecated
     "Image size .* exceeds limit",  # Pillow's limit is below ours

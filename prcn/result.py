@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from prcn.lightning_modules import Classifier
 from prcn.ops import backends
+from prcn.ops.cuda import checked
 from prcn.ops.layers import ConnectomeConv
 
 FORMAT_VERSION = 1
@@ -46,6 +47,8 @@ def backend_in_use(model: nn.Module, device: torch.device) -> str:
     """That of the connectome layers, or "torch" for a network that has none."""
     layers = [layer for layer in model.modules() if isinstance(layer, ConnectomeConv)]
     names = {backends.choose(m.backend, device.type, m.weight.dtype, m.CMP) for m in layers}
+    if "cuda" in names and checked.any_failed():
+        names.add("reference")
     return "+".join(sorted(names)) or "torch"
 
 
@@ -104,7 +107,7 @@ def describe_run(
         "multiply_adds": _if_measurable(lambda: count_multiply_adds(backbone, model.image_shape)),
         "backend": backend_in_use(backbone, device),
         "seed": model.seed,
-        "epochs": len({row["step"] for row in history}),  # SWA ends with one that takes no step
+        "epochs": min(len(history), trainer.max_epochs or 0),  # SWA adds a pass for BatchNorm alone
         "seconds": round(sum(row["seconds"] for row in history), 3),
         "processes": trainer.world_size,
         "hardware": hardware(device),

@@ -71,6 +71,8 @@ def _check_and_count(node: yaml.Node, name: str, counts: dict[yaml.Node, int]) -
         children = [child for pair in node.value for child in pair]
     elif isinstance(node, yaml.SequenceNode):
         children = node.value
+    else:
+        return 1 + len(node.value) // 100  # a long text weighs as much as many values
     counts[node] = 1 + sum(_check_and_count(child, name, counts) for child in children)
     if counts[node] > MOST_VALUES:
         raise SettingsError(

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Installs a wheel, then this repository's HEAD by its git URL, in a new environment outside the
 # checkout. Each must train the quick start on the fused kernel, built from the installed sources.
+# The wheel must also run the examples of docs/extending.md, in a project that has packages named
+# as our top-level folders are.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -16,8 +18,22 @@ train_with() {
     --trainer.max_epochs=1 --trainer.accelerator=cpu --trainer.enable_progress_bar=false
   grep '"backend": "cpu"' "$1/result.json"
   ls env/lib/*/site-packages/{prcn/ops/cuda/{common.cuh,conv.cu,pool.cu},prcn/configs/mnist/prc.yaml}
-  env/bin/python -m pip uninstall -q -y prcn
 }
 
 train_with wheel "$(ls dist/*.whl)[quickstart]"
+env/bin/python -c 'import ops.layers, prcn; assert ops.layers.PRCConv2d is prcn.PRCConv2d'
+(
+  mkdir -p project/{ops,datamodules,lightning_modules}
+  cd project
+  for package in */; do echo "MINE = True" > "$package/__init__.py"; done
+  export PRCN_CACHE="$scratch/wheel-cache"
+  ../env/bin/python "$checkout/scripts/run_extending.py" "$checkout/docs/extending.md"
+  ../env/bin/python -c 'import ops, prcn; assert ops.MINE and prcn.PRCConv2d'
+  ../env/bin/prcn predict --input=photos \
+    --ckpt_path="$checkout/tests/release/stored/pictures/checkpoints/last.ckpt"
+  ../env/bin/prcn fit --config="$checkout/tests/release/stored/pictures/config.yaml" \
+    --data.root=photos --trainer.max_epochs=1
+)
+
+env/bin/python -m pip uninstall -q -y prcn
 train_with git "git+file://$checkout"

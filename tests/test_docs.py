@@ -3,12 +3,14 @@
 import re
 import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
-from scripts import update_docs
-from tests.fixtures import ROOT
-from tests.running import prcn
+from scripts import run_extending, update_docs
+from tests.fixtures import ROOT, write_arrays
+from tests.running import column, prcn, read_csv, result_of
 
 each_page = pytest.mark.parametrize("page", update_docs.PAGES, ids=lambda path: path.stem)
 
@@ -17,6 +19,10 @@ def code_blocks(page, language):
     return re.findall(
         rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.DOTALL
     )
+
+
+def run_code(code):
+    exec(code, {})
 
 
 def run_python(page):
@@ -36,14 +42,28 @@ def test_the_own_data_page_from_top_to_bottom(tmp_path, pictures, monkeypatch):
     shutil.copytree(pictures, "photos")
     shutil.copytree(pictures / "green", "new")
     shutil.copy("new/0.png", "new/one.jpg")
+    write_arrays(tmp_path / "arrays.npz", (16, 20))
     page = ROOT / "docs" / "own-data.md"
     for line in "".join(code_blocks(page, "sh")).replace("\\\n", "").splitlines():
         _python, _script, command, *flags = shlex.split(line, comments=True)
-        brief = {"fit": ["--trainer.max_epochs=1", "--data.size=32"], "inspect": ["--units=1"]}
+        brief = {"fit": ["--trainer.max_epochs=1", "--data.shift=1"], "inspect": ["--units=1"]}
         prcn(command, *flags, *brief.get(command, []))
     names = run_python(page)
     assert names["label"] in names["model"].classes
     assert {"labels.csv", "model.onnx", "inspection"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_the_extending_page_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # the command adds the working folder
+    run_extending.run_page(ROOT / "docs" / "extending.md", lambda words: prcn(*words), run_code)
+    runs = tmp_path / "runs"
+    assert result_of(runs / "small")["parameters"] == 672 + 48 + 960 + 75
+    assert {row["label"] for row in read_csv(Path("predictions.csv"))} <= {"across", "down"}
+    assert (
+        column(runs / "rmsprop", "lr") == [0.01] and column(runs / "watched", "weight_size")[0] > 0
+    )
+    assert result_of(runs / "tuned")["test_weights"] == "best" and Path("further.ckpt").exists()
 
 
 @each_page

@@ -4,7 +4,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import yaml
 from lightning import Callback, LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch import nn
@@ -25,11 +24,11 @@ from ..trained import load_weights
 from . import data_sizes, fine_tuning, parsing, slurm
 from .data_checks import DataChecks, TrainedOn
 from .help import short_help
+from .resolved import resolved_config
 from .running import Run
 from .trainer import build_trainer
 
 _TRAINER_DEFAULTS = {"logger": False, "max_epochs": 10, "num_sanity_val_steps": 0}
-_NOT_STORED = ("ckpt_path", "run_dir", "allow_changed_data")
 
 
 class TrainingCLI(LightningCLI):
@@ -103,16 +102,11 @@ class TrainingCLI(LightningCLI):
         if self.command != "fit" and self.checkpoint is None:
             raise SettingsError(f"`{self.command}` needs --ckpt_path=RUN/{LAST}.")
 
-    def _as_plain(self, config: Any) -> dict[str, Any]:
-        dump = self.parser.dump(config, format="yaml", skip_unset=False, skip_validation=True)
-        plain = parsing.without_unwritable_defaults(yaml.safe_load(dump))
-        return {key: value for key, value in plain.items() if key not in _NOT_STORED}
-
     # Building
 
     def instantiate_classes(self) -> None:
         """The data comes first, because it tells the backbone its channels and classes."""
-        config = self._as_plain(self.config)
+        config = resolved_config(self.parser, self.config)
         self.messages: list[str] = []
         self.datamodule = build(LightningDataModule, config["data"])
         sizes = self._settle_data_settings(config)

@@ -112,19 +112,6 @@ def _with_sections_read(value: Any, folder: Path, key: str = "") -> Any:
     return value
 
 
-def without_unwritable_defaults(config: Any) -> Any:
-    """A default such as `activation=nn.ReLU()` has no YAML form. Left out, it applies again."""
-    if isinstance(config, list):
-        return [without_unwritable_defaults(item) for item in config]
-    if not isinstance(config, dict):
-        return config
-    return {
-        key: without_unwritable_defaults(value)
-        for key, value in config.items()
-        if not (isinstance(value, str) and value.startswith("Unable to serialize instance"))
-    }
-
-
 def _keeping_earlier_arguments(config: Any, key: str = "") -> Any:
     if not isinstance(config, dict):
         return config

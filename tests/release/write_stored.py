@@ -49,11 +49,28 @@ def public_names():
     return names
 
 
+def write_start(path):
+    """What a run begins with. Training itself differs by CPU, where a near tie flips a max."""
+    from prcn.training import TrainingCLI
+
+    start = {}
+    for name, flags in ("digits", DIGITS), ("pictures", PICTURES):
+        cli = TrainingCLI("fit", [*flags, "--seed_everything=3"])
+        cli.trainer.strategy.connect(cli.model)
+        cli.datamodule.trainer = cli.trainer
+        cli.datamodule.setup("fit")
+        loaders = cli.datamodule.train_dataloader(), cli.datamodule.test_dataloader()
+        batches = [[part[:3].clone() for part in next(iter(loader))] for loader in loaders]
+        start[name] = {"weights": cli.model.backbone.state_dict(), "batches": batches}
+    torch.save(start, path)
+
+
 def write(out):
+    from lightning_modules.run_folder import RunFolder
+
     from datamodules import MNIST
     from lightning_modules import Classifier
     from lightning_modules.backbones import MNISTNPTN
-    from lightning_modules.run_folder import RunFolder
 
     fixtures.write_mnist(Path("digits"))
     fixtures.write_files(Path("pictures"), fixtures.picture_files())
@@ -95,6 +112,7 @@ def write(out):
             "own": own(colour),
         }
     torch.save({"grey": grey, "colour": colour, **outputs}, "stored/outputs.pt")
+    write_start("stored/start.pt")
     Path("stored/names.json").write_text(json.dumps(public_names(), indent=1) + "\n")
     litter = shutil.ignore_patterns(".*lock", "best.ckpt", "log.txt")
     shutil.copytree("stored", out, ignore=litter)

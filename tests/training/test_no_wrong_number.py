@@ -132,8 +132,10 @@ def test_a_test_loss_of_nan_is_no_result(tmp_path, pictures, capsys):
         ("# café\nmodel: {lr: 0.1}\n".encode("cp1252"), "Save it as UTF-8"),
         (b"- model\n", "holds no settings"),
         (b"model:\n  learning_rate: 0.1\n", "learning_rate"),
+        (b"a: &a " + b"x" * 10**5 + b"\nb: [" + b"*a," * 200 + b"]", "more than 100,000 values"),
         (b"a: &a [*a]\n", "alias inside its own anchor"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_config_is_named(tmp_path, pictures, capsys, text, message):
     (tmp_path / "mine.yaml").write_bytes(text)

@@ -1,0 +1,48 @@
+"""Runs the examples of docs/extending.md in the working folder, on a few made-up photos.
+
+Usage: python run_extending.py PAGE. It uses the prcn that is installed beside that Python.
+"""
+
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from PIL import Image
+
+
+def _write_photos(folder: str, colours: list[str]) -> None:
+    for colour in colours:
+        Path(folder, colour).mkdir(parents=True)
+        for number in range(8):
+            photo = Image.new("RGB", (16, 16), colour)
+            photo.putpixel((number, 0), (0, 0, 0))
+            photo.save(Path(folder, colour, f"{number}.png"))
+
+
+def run_page(
+    page: Path, run_command: Callable[[list[str]], object], run_code: Callable[[str], object]
+) -> None:
+    _write_photos("photos", ["red", "green", "blue"])
+    _write_photos("other_photos", ["orange", "purple"])
+    text = page.read_text(encoding="utf-8")
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", text, flags=re.DOTALL):
+        if language == "sh":
+            for line in block.replace("\\\n", "").splitlines():
+                _python, _script, *words = shlex.split(line)
+                run_command([*words, "--trainer.max_epochs=1"] if words[0] == "fit" else words)
+        elif file := re.match(r"# (\w+\.py)\n", block):
+            Path(file[1]).write_text(block, encoding="utf-8")
+        else:
+            run_code(block)
+
+
+if __name__ == "__main__":
+    command = Path(sys.executable).with_name("prcn")
+    run_page(
+        Path(sys.argv[1]),
+        lambda words: subprocess.run([command, *words], check=True),
+        lambda code: subprocess.run([sys.executable, "-c", code], check=True),
+    )
