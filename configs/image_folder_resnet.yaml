@@ -4,6 +4,7 @@ model:
     class_path: prcn.lightning_modules.backbones.Torchvision
     init_args:
       name: resnet18
+      weights: null  # DEFAULT, or a file, starts from a pretrained model
       G: 8
       CMP: 2
       exclude: [conv1]

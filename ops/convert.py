@@ -1,24 +1,25 @@
 """Puts PRC layers in place of a model's convolutions."""
 
-import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from . import attachments
+from .attachments import Convolution
+from .calibration import calibrate
 from .errors import LayerError
-from .layers import PRCConv2d
-from .shapes import require_positive
-from .thin_conv import ThinConv2d
+from .layers import PRCConv, PRCConv1d, PRCConv2d, PRCConv3d
+from .shapes import positive
 
 Selection = str | Sequence[str] | Callable[[str, nn.Module], bool]
-_CONVOLUTIONS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
+
+_TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+_LAYER_OF_RANK = {1: PRCConv1d, 2: PRCConv2d, 3: PRCConv3d}
 
 
 @dataclass
@@ -50,8 +51,10 @@ def convert(
     seed: int | None = None,
     backend: str = "auto",
     verbose: bool = True,
+    scope: str = "dense",
+    calibration: Iterable[Any] | None = None,
 ) -> nn.Module:
-    """Returns a copy of `model` with untrained PRC layers in place of its spatial convolutions.
+    """Returns a copy of `model` with PRC layers in place of its spatial convolutions.
 
     The copy's `conversion_report` says what was replaced, what was left and why.
 
@@ -67,59 +70,122 @@ def convert(
         connectome: `"random"` or `"identity"`.
         seed: Fixes the connectomes, each layer's differently.
         backend: As in `PRCConv2d`.
-        verbose: Print the report.
+        verbose: Print the report, and show the progress of calibration.
+        scope: `"dense"` takes ungrouped 2-D convolutions that pad with zeros. `"all"` also takes
+            grouped, depthwise, 1-D and 3-D ones, and other padding modes.
+        calibration: Input batches, or (input, label) pairs, such as a DataLoader gives. The new
+            layers are set to imitate the old ones on them. `None` leaves the new layers untrained.
     """
-    require_positive(G=G, CMP=CMP)
+    G, CMP = positive(G=G, CMP=CMP)
+    if scope not in ("dense", "all"):
+        raise LayerError(f"scope must be 'dense' or 'all', got {scope!r}.")
+    if calibration is not None and mix == "mean":
+        raise LayerError("A mean cannot imitate a convolution. Calibrate with mix='conv'.")
     report = ConversionReport(_count_parameters(model))
-    model = copy.deepcopy(model)
-    convolutions: dict[str, nn.Module] = {
-        n: m for n, m in model.named_modules() if isinstance(m, _CONVOLUTIONS)
-    }
-    included = set(convolutions) if include is None else _select(convolutions, include)
-    excluded = set() if exclude is None else _select(convolutions, exclude)
+    convolutions = _choose(model, include, exclude, scope, report)
 
-    replacements: dict[nn.Module, nn.Module] = {}
-    for name, conv in convolutions.items():
-        reason = "not selected" if name not in included - excluded else _why_left(conv)
-        if reason:
-            report.left[name] = reason
-            continue
-        assert isinstance(conv, nn.Conv2d)
-        step = CMP // math.gcd(conv.in_channels, CMP)
-        filters = math.ceil(G / step) * step
-        divides = conv.in_channels * filters // CMP % conv.out_channels == 0
-        layer_mix = "conv" if mix == "mean" and not divides else mix
-        replacements[conv] = PRCConv2d(
-            conv.in_channels,
-            conv.out_channels,
-            conv.kernel_size,
-            conv.stride,
-            conv.padding,
-            conv.dilation,
-            conv.bias is not None,
-            G=filters,
-            CMP=CMP,
-            mix=layer_mix,
+    layers = {}
+    for number, (name, conv) in enumerate(convolutions.items()):
+        layers[name] = _layer_for(
+            conv,
+            G,
+            CMP,
+            mix,
             pooling_net=pooling_net,
             connectome=connectome,
-            seed=None if seed is None else seed + len(replacements),
+            seed=None if seed is None else seed + number,
             backend=backend,
-            device=conv.weight.device,
-            dtype=conv.weight.dtype,
-        ).train(conv.training)
-        report.replaced[name] = (
-            f"{conv.in_channels} -> {conv.out_channels}, G={filters}, CMP={CMP}, mix={layer_mix}"
         )
+    # The copy then has the new layer wherever the model refers to the old one.
+    memo: dict[int, Any] = {id(convolutions[name]): layer for name, layer in layers.items()}
+    converted = attachments.copy_of(model, memo)
+    remarks = {
+        name: attachments.carry_over(convolutions[name], layer, memo)
+        for name, layer in layers.items()
+    }
+    if calibration is not None:
+        for name, remark in calibrate(converted, model, layers, calibration, verbose).items():
+            remarks[name].append(remark)
 
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if name and module in replacements:  # a shared layer stays shared
-            model.set_submodule(name, replacements[module])
-    model = replacements.get(model, model)
-    report.parameters_after = _count_parameters(model)
-    vars(model)["conversion_report"] = report
+    for name, layer in layers.items():
+        report.replaced[name] = "; ".join([_describe(convolutions[name], layer), *remarks[name]])
+    report.parameters_after = _count_parameters(converted)
+    vars(converted)["conversion_report"] = report
     if verbose:
         print(report)
-    return model
+    return converted
+
+
+def _choose(
+    model: nn.Module,
+    include: Selection | None,
+    exclude: Selection | None,
+    scope: str,
+    report: ConversionReport,
+) -> dict[str, Convolution]:
+    """The convolutions to replace, by name. The others go into the report."""
+    found: dict[str, nn.Module] = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, Convolution | _TRANSPOSED)
+    }
+    included = set(found) if include is None else _select(found, include)
+    excluded = set() if exclude is None else _select(found, exclude)
+    tied = attachments.tied_parameters(model)
+    chosen = {}
+    for name, conv in found.items():
+        if name not in included or name in excluded:
+            report.left[name] = "not selected"
+        elif not isinstance(conv, Convolution):
+            report.left[name] = f"{type(conv).__name__} has no PRC form"
+        elif reason := _why_left(conv, scope, tied):
+            report.left[name] = reason
+        else:
+            chosen[name] = conv
+    return chosen
+
+
+def _is_depthwise(conv: Convolution) -> bool:
+    return conv.groups == conv.in_channels > 1
+
+
+def _layer_for(conv: Convolution, G: int, CMP: int, mix: str, **options: Any) -> PRCConv:
+    if _is_depthwise(conv):  # its groups have nothing to wire, and a 1×1 mix would dwarf it
+        groups, mix = 1, "mean"
+        step = CMP * conv.out_channels // conv.in_channels
+    else:
+        groups = conv.groups
+        step = CMP // math.gcd(conv.in_channels // groups, CMP)
+    G = math.ceil(G / step) * step
+    if mix == "mean" and conv.in_channels * G // CMP % conv.out_channels:
+        mix = "conv"
+    return _LAYER_OF_RANK[conv.weight.dim() - 2](
+        conv.in_channels,
+        conv.out_channels,
+        conv.weight.shape[2:],
+        conv.stride,
+        conv.padding,
+        conv.dilation,
+        conv.bias is not None,
+        G=G,
+        CMP=CMP,
+        groups=groups,
+        padding_mode=conv.padding_mode,
+        mix=mix,
+        device=conv.weight.device,
+        dtype=conv.weight.dtype,
+        **options,
+    )
+
+
+def _describe(conv: Convolution, layer: PRCConv) -> str:
+    mix = "mean" if layer.mix is None else "conv"
+    text = f"{layer.in_channels} -> {layer.out_channels}, G={layer.G}, CMP={layer.CMP}, mix={mix}"
+    if layer.groups > 1:
+        text += f", groups={layer.groups}"
+    if _is_depthwise(conv):
+        text += "; was depthwise, and is now ungrouped with the mean"
+    return text
 
 
 def _count_parameters(model: nn.Module) -> int:
@@ -138,17 +204,23 @@ def _select(layers: dict[str, nn.Module], selection: Selection) -> set[str]:
     return chosen
 
 
-def _why_left(conv: nn.Module) -> str | None:
-    if not isinstance(conv, nn.Conv2d):
-        return f"{type(conv).__name__} has no PRC form"
-    if conv.kernel_size == (1, 1):
+def _why_left(conv: Convolution, scope: str, tied: set[Tensor]) -> str | None:
+    if set(conv.kernel_size) == {1}:
         return "1x1, not spatial"
-    if torch.nn.parameter.is_lazy(conv.weight):
+    if any(torch.nn.parameter.is_lazy(parameter) for parameter in conv.parameters()):
         return "lazy: run the model once first"
-    if type(conv).forward not in (nn.Conv2d.forward, ThinConv2d.forward):
-        return f"{type(conv).__name__} has a forward of its own"
+    if reason := attachments.why_irreplaceable(conv, tied):
+        return reason
+    if scope == "dense" and (form := _unusual_form(conv)):
+        return f'{form}; scope="all" converts it'
+    return None
+
+
+def _unusual_form(conv: Convolution) -> str | None:
+    if not isinstance(conv, nn.Conv2d):
+        return f"{len(conv.kernel_size)}-D"
     if conv.groups > 1:
-        return "grouped: a PRC layer would mix its groups"
+        return "grouped (depthwise)" if _is_depthwise(conv) else "grouped"
     if conv.padding_mode != "zeros":
-        return f"pads by '{conv.padding_mode}', and PRC layers pad with zeros"
+        return f"pads by '{conv.padding_mode}'"
     return None

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from prcn.ops import PRCConv2d, convert
+from prcn.ops.layers import PRCConv
 from torch import nn
 from torchvision import models
+from torchvision.ops import StochasticDepth
 
 
 class UNet(nn.Module):
@@ -49,6 +51,92 @@ def test_converted_models_keep_their_shapes_and_learn(build, replaced, steps):
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < 0.7 * losses[0]
+
+
+def small_network(convolution, norm, pool):
+    return nn.Sequential(
+        convolution(3, 8, 3, padding=1, padding_mode="replicate"),
+        norm(8),
+        nn.ReLU(),
+        convolution(8, 8, 3, padding=1, groups=8),
+        convolution(8, 12, 3, stride=2, groups=2),
+        norm(12),
+        nn.ReLU(),
+        pool(1),
+        nn.Flatten(),
+        nn.Linear(12, 2),
+    )
+
+
+def short_convnext():
+    """ConvNeXt-T's stem and blocks, one block a stage, with layer scales that let them count."""
+    widths = (24, 48), (48, 96), (96, None)
+    stages = [models.convnext.CNBlockConfig(*pair, num_layers=1) for pair in widths]
+    return models.ConvNeXt(stages, layer_scale=1, num_classes=2)
+
+
+def short_resnext():
+    bottleneck = models.resnet.Bottleneck
+    return models.ResNet(bottleneck, [1] * 4, num_classes=2, groups=32, width_per_group=4)
+
+
+@pytest.mark.parametrize(
+    ("build", "size"),
+    [
+        (lambda: models.mobilenet_v3_small(num_classes=2), (32, 32)),
+        (lambda: models.efficientnet_b0(num_classes=2), (32, 32)),
+        (short_resnext, (32, 32)),
+        (short_convnext, (32, 32)),
+        (lambda: small_network(nn.Conv1d, nn.BatchNorm1d, nn.AdaptiveAvgPool1d), (20,)),
+        (lambda: small_network(nn.Conv3d, nn.BatchNorm3d, nn.AdaptiveAvgPool3d), (5, 6, 7)),
+    ],
+    ids=["mobilenet_v3", "efficientnet", "resnext", "convnext", "1-D", "3-D"],
+)
+def test_every_spatial_convolution_can_be_converted_and_learns(build, size):
+    original, x, labels = build(), torch.randn(8, 3, *size), torch.arange(8) % 2
+    model = convert(original, G=4, CMP=2, scope="all", verbose=False)
+    assert set(model.conversion_report.left.values()) <= {"1x1, not spatial"}
+    assert model(x).shape == original(x).shape
+    for module in model.modules():  # the loss must fall by learning, and not by chance
+        if isinstance(module, nn.Dropout | StochasticDepth):
+            module.eval()
+        if isinstance(module, nn.Linear):  # MobileNet's head starts too faint to move the loss
+            module.reset_parameters()
+    layers = nn.ModuleList(module for module in model.modules() if isinstance(module, PRCConv))
+    model.requires_grad_(False)
+    optimizer = torch.optim.Adam(layers.requires_grad_().parameters(), 3e-3)
+    first_loss = F.cross_entropy(model(x), labels).item()
+    for _ in range(100):
+        loss = F.cross_entropy(model(x), labels)
+        if loss < 0.7 * first_loss:
+            break
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert loss < 0.7 * first_loss
+
+
+def test_the_default_scope_says_how_to_get_the_rest():
+    original = nn.ModuleList(
+        [
+            nn.Conv2d(6, 12, 3, groups=3),
+            nn.Conv2d(6, 18, 3, groups=6),
+            nn.Conv2d(6, 6, 3, padding_mode="circular"),
+            nn.Conv1d(6, 6, 3),
+            nn.Conv3d(6, 6, (3, 1, 1)),
+            nn.Conv3d(6, 6, 1),
+            nn.ConvTranspose2d(6, 6, 3),
+        ]
+    )
+    left = convert(original, verbose=False).conversion_report.left
+    model = convert(original, G=3, CMP=4, scope="all", verbose=False)
+    hinted = [name for name, reason in left.items() if 'scope="all"' in reason]
+    assert hinted == list(model.conversion_report.replaced) == list("01234")
+    assert (model[0].groups, model[0].G, model[2].padding_mode) == (3, 4, "circular")
+    assert (model[1].groups, model[1].G, model[1].mix) == (1, 12, None)
+    assert "was depthwise" in model.conversion_report.replaced["1"]
+    with pytest.raises(ValueError, match="scope must be"):
+        convert(original, scope="every")
 
 
 @given(*[st.integers(1, 9)] * 4, st.sampled_from(["conv", "mean"]))

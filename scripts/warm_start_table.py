@@ -1,0 +1,58 @@
+"""The docs' figures on the warm start, from the record that `warm_start` writes."""
+
+import json
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+from prcn.report import tables
+
+RECORD = Path(__file__).parent.parent / "results" / "warm-start.json"
+
+
+def _with_spread(values: list[float]) -> str:
+    return f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
+
+
+def _speed_up(timings: dict[str, Any], model: str) -> str:
+    def in_its_best_layout(name: str) -> float:
+        return min(timing["ms"] for key, timing in timings.items() if key.startswith(name))
+
+    return f"{in_its_best_layout('original') / in_its_best_layout(model):.2f}×"
+
+
+def markdown() -> str:
+    record = json.loads(RECORD.read_text())
+    accuracy, speed = record["accuracy"], record["speed"]
+    runs = accuracy["percent_right"]
+    rows = []
+    for name, scores in runs.items():
+        model = "original" if name == "original" else "converted"
+        rows.append(
+            {
+                "model": name,
+                "linear probe, %": _with_spread(scores["probe"]),
+                "fine-tuned, %": _with_spread(scores["fine_tuned"]),
+                "parameters": f"{speed['parameters'][model] / 1e6:.1f} M",
+                "state dict": f"{speed['bytes'][model] / 1e6:.0f} MB",
+                "training speed": _speed_up(speed["training"], model),
+                "inference speed": _speed_up(speed["inference"], model),
+            }
+        )
+    (original,) = runs["original"]["probe"]
+    recovered = [
+        100 * (warm - cold) / (original - cold)
+        for cold, warm in zip(runs["cold"]["probe"], runs["warm"]["probe"], strict=True)
+    ]
+    sentences = [
+        f"On the probe, the warm start recovers {_with_spread(recovered)}% of what the cold "
+        "conversion loses.",
+        f"Figures are the mean ± standard deviation of {len(accuracy['seeds'])} seeds.",
+        f"Calibration took {mean(accuracy['calibration_cpu_seconds']):.0f} s of processor time.",
+        f"Speeds were measured side by side on {speed['hardware']}.",
+    ]
+    if accuracy["jpeg_copy"]:
+        sentences.append(
+            "The data is a lossy JPEG copy of CIFAR-10, so do not compare with published figures."
+        )
+    return tables.markdown(rows) + "\n\n" + "\n".join(sentences)
