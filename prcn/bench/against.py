@@ -128,8 +128,8 @@ def rows(
 
         for_time, for_memory = start_both("time"), start_both("memory")
         for title, name, workload in workloads:
-            if isinstance(workload, NetworkStep):
-                workload.weights = workload.build().state_dict()
+            if isinstance(workload, NetworkStep):  # later commits load what earlier ones stored
+                workload.weights = for_time["other"].call("new_weights", workload)
             peaks = {
                 side: process.call("peak_bytes", workload) for side, process in for_memory.items()
             }

@@ -12,13 +12,17 @@ from torch import Tensor
 
 from ..allocator import keep_freed_memory
 from .measure import peak_bytes, seconds_per_call
-from .workloads import Workload
+from .workloads import NetworkStep, Workload
 
 
 class Worker:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.cleanup = ExitStack()
+
+    def new_weights(self, step: NetworkStep) -> dict[str, Tensor]:
+        torch.manual_seed(0)
+        return step.build().state_dict()
 
     def prepare(self, workload: Workload) -> tuple[Tensor, ...]:
         self.cleanup.close()

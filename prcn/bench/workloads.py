@@ -5,7 +5,7 @@ So this file uses only those names of prcn's that every commit has.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -95,7 +95,7 @@ class NetworkStep:
     new_optimizer: Callable[..., torch.optim.Optimizer] | None
     clip: bool = False
     layout: str = ""  # a key of LAYOUTS
-    weights: dict[str, Tensor] = field(default_factory=dict)  # so that two commits start alike
+    weights: dict[str, Tensor] | None = None  # so that two commits start alike
 
     def work_of(self, network: nn.Module, images: Tensor) -> Work:
         if self.new_optimizer is None:
@@ -105,7 +105,8 @@ class NetworkStep:
 
     def network_and_images(self) -> tuple[nn.Module, Tensor]:
         network, layout = self.build(), LAYOUTS[self.layout]
-        network.load_state_dict(self.weights, strict=False)
+        if self.weights is not None:
+            network.load_state_dict(self.weights)
         network.to(self.images.device, memory_format=layout)  # type: ignore[call-overload]
         return network, self.images.to(memory_format=layout)
 
