@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import backends, connectome_bits, tracing
+from . import backends, connectome_bits, tracing, whole_layer
 from .connectome import make_connectome, nptn_connectome
 from .errors import LayerError
 from .functional import connectome_conv
@@ -21,6 +21,7 @@ from .shapes import (
     require_divisible,
     require_groups,
 )
+from .shortcuts import is_unchanged
 from .thin_conv import PoolingNetwork, pointwise
 from .wired import Wired
 
@@ -314,6 +315,12 @@ class PRCConv1d(PRCConv):
 
 class PRCConv2d(PRCConv, ConnectomeConv2d):
     """A PRC-NPTN layer in place of `nn.Conv2d`. `PRCConv` describes the arguments."""
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = None
+        if not torch.compiler.is_compiling() and is_unchanged(self, PRCConv2d):
+            out = whole_layer.try_shortcut(self, x, weight, bias)
+        return super()._conv_forward(x, weight, bias) if out is None else out
 
 
 class PRCConv3d(PRCConv):

@@ -1,7 +1,7 @@
 """BatchNorm, activation and spatial max pool as one layer, fused on the CPU."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,9 @@ from .shortcuts import (
     LIBRARY,
     can_bypass,
     channels_last,
+    is_plain_call,
     is_plain_vector,
-    is_unchanged,
-    kernels_apply,
+    kernels_are_wanted,
     new_channels_last,
 )
 
@@ -30,6 +30,34 @@ def _in_torch(
     return F.max_pool2d(F.relu(x) if slope is None else F.prelu(x, slope), pool)
 
 
+class _Norm(NamedTuple):
+    """What the kernel takes of a `BatchNorm2d`, read once, since a module is slow to read."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    batches: Tensor
+    momentum: float
+    eps: float
+    training: bool
+
+
+def _read_if_ordinary(norm: nn.BatchNorm2d, channels: int) -> _Norm | None:
+    """`None` unless it has a scale, a shift and running averages, as the kernel reads them."""
+    own: dict[str, Any] = norm._parameters | norm._buffers
+    vectors = [own.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
+    for vector in vectors:
+        if not is_plain_vector(vector, channels):
+            return None
+    batches, momentum = own.get("num_batches_tracked"), norm.momentum
+    if batches is None or not norm.track_running_stats:
+        return None
+    if not isinstance(momentum, float | int) or not norm.eps > 0:
+        return None
+    return _Norm._make([*vectors, batches, float(momentum), float(norm.eps), norm.training])
+
+
 class _NormActPool(torch.autograd.Function):
     """`x` must be dense and channels-last."""
 
@@ -40,7 +68,7 @@ class _NormActPool(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor,
         slope: Tensor | None,
-        norm: Any,
+        norm: _Norm,
         pool: int,
     ) -> Tensor:
         batch, channels, height, width = x.shape
@@ -50,21 +78,21 @@ class _NormActPool(torch.autograd.Function):
         call(
             LIBRARY,
             "norm_pool_forward",
-            integers(*x.shape, pool, norm.training, torch.get_num_threads()),
+            integers(batch, channels, height, width, pool, norm.training, torch.get_num_threads()),
             x,
             weight,
             bias,
             slope,
             norm.running_mean,
             norm.running_var,
-            float(norm.momentum),
-            float(norm.eps),
+            norm.momentum,
+            norm.eps,
             out,
             picked,
             statistics,
         )
         if norm.training:
-            norm.num_batches_tracked.add_(1)
+            norm.batches.add_(1)
         ctx.pool, ctx.eps = pool, norm.eps
         ctx.save_for_backward(x, weight, bias, slope, picked, statistics)
         return out
@@ -98,18 +126,6 @@ class _NormActPool(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad, slope_grad, None, None
 
 
-def _is_ordinary(norm: nn.BatchNorm2d, channels: int) -> bool:
-    """True if it has a scale, a shift and running averages, as the kernel reads them."""
-    vectors = norm.weight, norm.bias, norm.running_mean, norm.running_var
-    return (
-        all(is_plain_vector(vector, channels) for vector in vectors)
-        and norm.track_running_stats
-        and norm.num_batches_tracked is not None
-        and isinstance(norm.momentum, float | int)
-        and norm.eps > 0
-    )
-
-
 class NormActPool(nn.Module, HasBackend):
     """`BatchNorm2d`, then ReLU or PReLU, then a `pool`×`pool` max pool (none if `pool` is 1)."""
 
@@ -122,28 +138,32 @@ class NormActPool(nn.Module, HasBackend):
         self.pool, self.backend = pool, backend
 
     def takes_shortcut(self, x: Tensor) -> bool:
-        norm = self.norm
-        return (
-            not torch.compiler.is_compiling()
-            and is_unchanged(norm, nn.BatchNorm2d)
-            and kernels_apply(self.backend, x, norm.weight)
-            and can_bypass(norm, nn.BatchNorm2d)
-            and can_bypass(self.activation, nn.ReLU, nn.PReLU)
-            and _is_ordinary(norm, x.shape[1])
+        return self._norm_for_kernel(x) is not None
+
+    def _norm_for_kernel(self, x: Tensor) -> _Norm | None:
+        if torch.compiler.is_compiling() or not is_plain_call(x):
+            return None
+        norm, activation = self.norm, self.activation
+        batch, channels, height, width = x.shape
+        applies = (
+            can_bypass(norm, nn.BatchNorm2d)
+            and can_bypass(activation, nn.ReLU, nn.PReLU)
             and (norm.training or not torch.is_grad_enabled())
-            and x.shape[1] >= FEWEST_CHANNELS
-            and x.numel() > x.shape[1]
-            and 1 <= self.pool <= min(x.shape[2:])
+            and channels >= FEWEST_CHANNELS
+            and batch * height * width > 1
+            and 1 <= self.pool <= min(height, width)
+            and kernels_are_wanted(self.backend)
         )
+        return _read_if_ordinary(norm, channels) if applies else None
 
     def forward(self, x: Tensor) -> Tensor:
-        norm = self.norm
-        if self.takes_shortcut(x):
-            slope = self.activation.weight if isinstance(self.activation, nn.PReLU) else None
+        if (norm := self._norm_for_kernel(x)) is not None:
+            activation = self.activation
+            slope = activation.weight if isinstance(activation, nn.PReLU) else None
             x = channels_last(x)
             out: Tensor = _NormActPool.apply(x, norm.weight, norm.bias, slope, norm, self.pool)
             return out
-        x = self.activation(norm(x))
+        x = self.activation(self.norm(x))
         return F.max_pool2d(x, self.pool) if self.pool > 1 else x
 
     def extra_repr(self) -> str:

@@ -13,6 +13,7 @@ from .cpu.binding import why_not_built
 
 LIBRARY = "surroundings"
 FEWEST_CHANNELS = 4  # one 128-bit vector
+_METHODS = ("forward", "_conv_forward", "pooled")  # that a kernel stands in for
 
 
 def is_plain(tensor: object) -> bool:
@@ -20,8 +21,8 @@ def is_plain(tensor: object) -> bool:
     return (
         (type(tensor) is Tensor or type(tensor) is nn.Parameter)
         and tensor.is_cpu
-        and tensor.dtype == torch.float32
-        and tensor.layout == torch.strided
+        and tensor.dtype is torch.float32
+        and tensor.layout is torch.strided
         and not tensor.is_nested
         and not tensor.is_neg()
     )
@@ -33,25 +34,30 @@ def is_plain_vector(tensor: Tensor | None, length: int) -> bool:
     return tensor.shape == (length,) and tensor.is_contiguous()
 
 
-def kernels_apply(backend: str, x: Tensor, weight: Tensor) -> bool:
+def is_plain_call(x: Tensor) -> bool:
     """True for eager, channels-last float32 on the CPU. A compiler fuses these layers itself."""
     return (
         tracing.is_plain_eager()
         and is_plain(x)
-        and is_plain(weight)
         and x.dim() == 4
         and x.numel() > 0
         and x.stride(1) == 1
         and not torch.overrides.has_torch_function_unary(x)
         and not torch.is_autocast_enabled("cpu")
-        and backends.requested(backend) in ("auto", "cpu")
-        and why_not_built(LIBRARY) is None
     )
+
+
+def kernels_are_wanted(backend: str) -> bool:
+    return backends.requested(backend) in ("auto", "cpu") and why_not_built(LIBRARY) is None
+
+
+def kernels_apply(backend: str, x: Tensor, weight: Tensor) -> bool:
+    return is_plain_call(x) and is_plain(weight) and kernels_are_wanted(backend)
 
 
 def is_unchanged(module: nn.Module, *types: type) -> bool:
     """True for a module of exactly one of these types, with none of its methods replaced."""
-    return type(module) in types and vars(module).keys().isdisjoint(("forward", "_conv_forward"))
+    return type(module) in types and vars(module).keys().isdisjoint(_METHODS)
 
 
 def can_bypass(module: nn.Module, *types: type) -> bool:

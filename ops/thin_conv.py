@@ -24,6 +24,11 @@ from .shortcuts import (
 _MOST_INPUTS_PER_OUTPUT = 128  # past this, torch is as fast, but for 1×1 kernels on wide vectors
 
 
+def pointwise_kernel_suits(inputs: int, outputs: int) -> bool:
+    is_thin = inputs <= _MOST_INPUTS_PER_OUTPUT
+    return min(inputs, outputs) >= FEWEST_CHANNELS and (is_thin or LANES >= 8)
+
+
 def _pointwise_in_torch(
     x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
 ) -> Tensor:
@@ -131,6 +136,18 @@ class ThinConv2d(nn.Conv2d, HasBackend):
         )
         self.backend = backend
 
+    def is_plain_pointwise(self) -> bool:
+        """True if its settings are still those of a 1×1 convolution of its own parameters."""
+        return (
+            self.stride == self.dilation == (1, 1)
+            and self.padding == (0, 0)
+            and self.padding_mode == "zeros"
+            and self.groups == 1
+            and self.backend == "auto"
+            and "weight" in self._parameters
+            and "bias" in self._parameters
+        )
+
     def takes_shortcut(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling() or not is_unchanged(self, ThinConv2d):
             return False
@@ -138,11 +155,12 @@ class ThinConv2d(nn.Conv2d, HasBackend):
         if not kernels_apply(self.backend, x, weight) or weight.dim() != 4:
             return False
         outputs, inputs, size, width = weight.shape
-        is_thin = inputs * size * size <= _MOST_INPUTS_PER_OUTPUT
         if size == 1:
-            suits = inputs >= FEWEST_CHANNELS and (is_thin or LANES >= 8)
-        else:  # the kernel has no input gradient for these
-            suits = is_thin and size % 2 == 1 and not (x.requires_grad and torch.is_grad_enabled())
+            suits = pointwise_kernel_suits(inputs, outputs)
+        else:
+            is_thin = inputs * size * size <= _MOST_INPUTS_PER_OUTPUT
+            needs_input_grad = x.requires_grad and torch.is_grad_enabled()  # the kernel has none
+            suits = is_thin and size % 2 == 1 and not needs_input_grad
         return (
             suits
             and size == width

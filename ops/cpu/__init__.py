@@ -11,12 +11,12 @@ from .binding import call, images, integers, why_not_built
 from .build import LANES
 
 DEVICE_TYPE = "cpu"
-_LIBRARY = "connectome"
-_WINNER_SLACK = 16  # bytes: winners are read a whole `MaskRun` at a time
+LIBRARY = "connectome"
+_WINNER_SLACK = 64  # bytes: winners are read a whole `MaskRun` at a time
 
 
 def why_unavailable() -> str | None:
-    return why_not_built(_LIBRARY)
+    return why_not_built(LIBRARY)
 
 
 def fuses(shape: ConvShape) -> bool:
@@ -24,18 +24,32 @@ def fuses(shape: ConvShape) -> bool:
 
 
 def conv_winner_count(shape: ConvShape) -> int:
-    """Room for the winners (winners.h): a byte per unit and pixel, idle lanes included."""
-    # A last, partial group is counted as cut into bands of rows. No plan of blocks.h needs more.
-    left_over = shape.batch % LANES
-    bands = LANES // torch.sym_max(left_over, 1)
-    last_rows = torch.sym_min(left_over, 1) * ((shape.out_size[0] + bands - 1) // bands)
-    vectors = (shape.batch // LANES * shape.out_size[0] + last_rows) * shape.out_size[1]
+    """The operator's room for winners: a byte per unit and pixel, idle lanes included."""
+    room = _vector_pixels(shape) * shape.units * LANES
+    return _larger(room, winner_bytes(shape))
+
+
+def winner_bytes(shape: ConvShape) -> int:
+    """What the kernels need of that room (winners.h)."""
     bits = (int(shape.pool_size) - 1).bit_length()
-    needed = vectors * shape.units * bits * math.ceil(LANES / 8) + _WINNER_SLACK
-    return cast(int, torch.sym_max(vectors * shape.units * LANES, needed))  # symbolic if compiling
+    return _vector_pixels(shape) * shape.units * bits * math.ceil(LANES / 8) + _WINNER_SLACK
 
 
-def _conv_struct(shape: ConvShape, layout: torch.memory_format) -> bytes:
+def _vector_pixels(shape: ConvShape) -> int:
+    """Counts a last, partial group as cut into bands of rows. No plan of blocks.h needs more."""
+    height, width = shape.out_size
+    left_over = shape.batch % LANES
+    bands = LANES // _larger(left_over, 1)
+    groups = (left_over + LANES - 1) // LANES  # one or none
+    return (shape.batch // LANES * height + groups * ((height + bands - 1) // bands)) * width
+
+
+def _larger(a: int, b: int) -> int:
+    """Sizes are symbolic when compiling, and torch's function for those is slow."""
+    return max(a, b) if type(a) is type(b) is int else cast(int, torch.sym_max(a, b))
+
+
+def conv_struct(shape: ConvShape, layout: torch.memory_format) -> bytes:
     """The `Conv` struct of conv.h."""
     top, _, left, _ = shape.padding
     return integers(
@@ -71,9 +85,9 @@ def conv_forward(
     x = _float(x)
     out = torch.empty(shape.out_shape, dtype=x.dtype, device=x.device, memory_format=layout)
     call(
-        _LIBRARY,
+        LIBRARY,
         "conv_forward",
-        _conv_struct(shape, layout),
+        conv_struct(shape, layout),
         images(x),
         _float(weight).contiguous(),
         None if bias is None else _float(bias).contiguous(),
@@ -102,9 +116,9 @@ def conv_gradients(
     weight_grad = torch.empty_like(weight) if needs_filters else None
     bias_grad = weight.new_empty(shape.maps) if needs_filters else None
     call(
-        _LIBRARY,
+        LIBRARY,
         "conv_backward",
-        _conv_struct(shape, layout),
+        conv_struct(shape, layout),
         images(x),
         weight,
         connectome.contiguous(),  # a saved-tensor hook may have changed these two
@@ -147,7 +161,7 @@ def pool_forward(
 ) -> Tensor:
     x = x.float().contiguous()
     out = x.new_empty(len(x), outputs, *x.shape[2:])
-    call(_LIBRARY, "pool_forward", _pool_struct(x, pool_size, outputs), x, connectome, out, winners)
+    call(LIBRARY, "pool_forward", _pool_struct(x, pool_size, outputs), x, connectome, out, winners)
     return out
 
 
@@ -155,5 +169,5 @@ def pool_backward(grad: Tensor, connectome: Tensor, pool_size: int, winners: Ten
     grad = grad.float().contiguous()
     x_grad = grad.new_empty(len(grad), len(connectome), *grad.shape[2:])
     sizes = _pool_struct(x_grad, pool_size, grad.shape[1])
-    call(_LIBRARY, "pool_backward", sizes, grad, connectome, winners, x_grad)
+    call(LIBRARY, "pool_backward", sizes, grad, connectome, winners, x_grad)
     return x_grad

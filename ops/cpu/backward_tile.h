@@ -60,6 +60,25 @@ INLINE void add_to_input_row(vec* pixels, const vec (&grads)[TILE], const float*
   }
 }
 
+// The same for two maps, in one pass over the pixels.
+template <class Filter, int TILE>
+INLINE void add_two_to_input_row(vec* pixels, const vec (&first)[TILE], const vec (&second)[TILE],
+                                 const float* weights, i64 taps, Span<Filter, TILE> span) {
+  vec rows[2][Filter::WIDTH];
+  UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++) {
+    rows[0][kx] = splat(weights[kx]);
+    rows[1][kx] = splat(weights[taps + kx]);
+  }
+  span.for_each_pixel([&](int i) INLINE_LAMBDA {
+    vec pixel = pixels[i];
+    span.for_each_tap(i, [&](int t, int kx) INLINE_LAMBDA {
+      multiply_add(pixel, first[t], rows[0][kx]);
+      multiply_add(pixel, second[t], rows[1][kx]);
+    });
+    pixels[i] = pixel;
+  });
+}
+
 template <int TILE>
 INLINE void route(vec (&grads)[TILE], const vec* output_grads, const Mask* won, vec* bias_sum) {
   UNROLL for (int t = 0; t < TILE; t++) grads[t] = keep_lanes(load_mask(won + t), output_grads[t]);
@@ -95,6 +114,20 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
       vec* bias_sum = sums ? sums + run.taps : nullptr;
       vec grads[TILE], second[TILE];
       route(grads, output_grads, won, bias_sum);
+      // A narrow filter at stride 2 does too little for each pixel that it stores, so maps go in twos.
+      if constexpr (Filter::WIDTH == 3 && Filter::STRIDE == 2 && REGISTERS == 32) {
+        if (sums && input_grad && map + 1 < run.maps) {
+          vec* second_sums = bias_sum + 1;
+          route(second, run.grads[++map] + pixel, won + pixels, second_sums + run.taps);
+          for (i64 p = step.begin; p < step.ends[SECOND]; p++) {
+            const RowProduct at = products[p];
+            add_to_filter_row(sums + at.tap, grads, input + at.pixel, footprint, span);
+            add_to_filter_row(second_sums + at.tap, second, input + at.pixel, footprint, span);
+            add_two_to_input_row(input_grad + at.pixel, grads, second, filter + at.tap, run.taps, span);
+          }
+          continue;
+        }
+      }
       if (pair) route(second, output_grads + columns, won + columns, bias_sum);
 
       const RowProduct* product = products + step.begin;

@@ -40,8 +40,8 @@ struct Block {
 
   i64 pixels() const { return rows * columns; }
 
-  bool has_whole_images() const {
-    return pixels() == group->pixels() && group->down * group->across == 1;
+  bool has_whole_rows() const {
+    return columns == group->columns && group->down * group->across == 1;
   }
 
   Window output_window(const Conv& s) const {

@@ -20,7 +20,7 @@ import torch
 
 SOURCES = Path(__file__).parent
 LIBRARIES = {
-    "connectome": ["conv_backward.cpp", "conv_forward.cpp", "pool.cpp"],
+    "connectome": ["conv_backward.cpp", "conv_forward.cpp", "pool.cpp", "connectome_bits.cpp"],
     "surroundings": ["pointwise.cpp", "first_layer.cpp", "norm_pool.cpp"],
     "peak": ["peak.cpp"],
 }

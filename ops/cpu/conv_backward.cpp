@@ -73,6 +73,11 @@ class BackwardWorker : Backward {
     return run;
   }
 
+  bool filters_cover_the_input() const {
+    return s.input_rows(1) >= s.stride_h && s.input_rows(s.out_h) - s.pad_top >= x.height &&
+           s.input_columns(s.out_w) - s.pad_left >= x.width;
+  }
+
   // Empties the run's sums into `totals`.
   void add_up_lanes(const MapRun& run) {
     for (i64 i = 0; i < run.maps * (run.taps + 1); i += LANES) {
@@ -146,8 +151,10 @@ class BackwardWorker : Backward {
     if (transform) products.list_transformed(winograd, from_x.rows.live);
     else products.list_plain(footprint);
 
-    // A block of whole images writes each value once. Other blocks overlap, and add to zeros.
-    const bool overwrites = block.has_whole_images() && from_x.covers_its_images();
+    // Blocks overlap. Those of whole rows add to the rows above and overwrite the rest. Others add
+    // to zeros.
+    const bool overwrites = block.has_whole_rows() && filters_cover_the_input();
+    const i64 shared_rows = block.top == 0 ? 0 : s.input_rows(1) - s.stride_h;
     if (x_grad.data && !overwrites && block.top == 0 && block.left == 0)
       clear_images(x_grad, block.group->image_range(), share, s.channels);
 
@@ -178,13 +185,12 @@ class BackwardWorker : Backward {
         }
       }
       if (!x_grad.data) return;
-      if (overwrites) to_x_grad.unpack(channels, input_grads);
-      else to_x_grad.unpack_and_add(channels, input_grads);
+      to_x_grad.unpack(channels, input_grads, overwrites ? shared_rows : input_window.rows);
     });
   }
 };
 
-// A gradient that is not wanted is null. Those of the weight and the bias come together.
+// A gradient that is not wanted is null.
 EXPORT Status conv_backward(const Conv& s, const Images& x, const float* weight,
                             const i64* connectome, const Images& grad, const Mask* winners,
                             const Images& x_grad, float* weight_grad, float* bias_grad) {
@@ -193,7 +199,8 @@ EXPORT Status conv_backward(const Conv& s, const Images& x, const float* weight,
   Buffer<i64> places(s.maps());
   Buffer<Source> sources(s.maps());
   if (!plan || !places || !sources) return OUT_OF_MEMORY;
-  Buffer<float> group_sums(weight_grad ? plan.group_count * per_group : 0);
+  const bool sums_filters = weight_grad || bias_grad;
+  Buffer<float> group_sums(sums_filters ? plan.group_count * per_group : 0);
   if (!group_sums) return OUT_OF_MEMORY;
   if (!invert(connectome, s.maps(), places)) return NOT_A_PERMUTATION;
   const i64 per_output = s.units_per_output();
@@ -210,7 +217,7 @@ EXPORT Status conv_backward(const Conv& s, const Images& x, const float* weight,
     plan.for_each_group([&](const Group& group, i64 index, i64 first_pixel) {
       const Range share = plan.share(thread, first_pixel, group.pixels(), s.channels);
       if (share.size() == 0) return;
-      float* sums = weight_grad ? group_sums + index * per_group : nullptr;
+      float* sums = sums_filters ? group_sums + index * per_group : nullptr;
       if (sums)
         memset(sums + share.begin * per_channel, 0, share.size() * per_channel * sizeof(float));
       plan.for_each_block(group, first_pixel,
@@ -218,13 +225,13 @@ EXPORT Status conv_backward(const Conv& s, const Images& x, const float* weight,
     });
     return OK;
   });
-  if (status != OK || !weight_grad) return status;
+  if (status != OK || !sums_filters) return status;
 
   add_rows(group_sums.data, group_sums + per_group, plan.group_count - 1, per_group);
   for (i64 map = 0; map < s.maps(); map++) {
     const float* sums = group_sums + map * (s.taps() + 1);
-    memcpy(weight_grad + map * s.taps(), sums, s.taps() * sizeof(float));
-    bias_grad[map] = sums[s.taps()];
+    if (weight_grad) memcpy(weight_grad + map * s.taps(), sums, s.taps() * sizeof(float));
+    if (bias_grad) bias_grad[map] = sums[s.taps()];
   }
   return OK;
 }

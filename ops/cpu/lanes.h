@@ -65,6 +65,13 @@ struct Axis {
     live.begin = lesser(live.begin, live.end);
   }
 
+  Axis part(int first, int last) const {
+    Axis axis = *this;
+    axis.begin = clamp(begin, first, last), axis.end = clamp(end, first, last);
+    axis.live = {clamp(live.begin, first, last), clamp(live.end, first, last)};
+    return axis;
+  }
+
   ivec inside(int step) const { return (begin <= step) & (step < end); }
   bool lanes_agree() const {
     return to_mask((begin == (int)live.begin) & (end == (int)live.end)) == ALL_LANES;
@@ -190,16 +197,16 @@ class Transfer {
   }
 
   template <Move MOVE>
-  bool move(Range channels, vec* planes) const {
+  bool move(Range channels, const Axis& some_rows, vec* planes) const {
     const Axis depth(ivec{}, ~ivec{}, channels.size(), channels.size(), images.channel_stride,
                      window.plane_pitch());
     float* tensor = images.data + channels.begin * images.channel_stride;
     const bool one_run_of_pixels = images.column_stride == 1 && images.width > 1;
     if (images.channel_stride == 1 && !one_run_of_pixels)
-      return move<MOVE>(rows, columns, depth, tensor, planes);
+      return move<MOVE>(some_rows, columns, depth, tensor, planes);
     if constexpr (MOVE == PACK)  // what is unpacked into is ours, and has one of the two layouts
-      if (images.column_stride != 1) return move<GATHER>(depth, rows, columns, tensor, planes);
-    return move<MOVE>(depth, rows, columns, tensor, planes);
+      if (images.column_stride != 1) return move<GATHER>(depth, some_rows, columns, tensor, planes);
+    return move<MOVE>(depth, some_rows, columns, tensor, planes);
   }
 
   void clear_padding(vec* plane) const {
@@ -226,17 +233,16 @@ class Transfer {
                                                       window.left[lane] * images.column_stride;
   }
 
-  bool covers_its_images() const {
-    return rows.live.size() == images.height && columns.live.size() == images.width;
-  }
-
   // What lies outside an image becomes zero. Returns whether all the values were moderate.
   bool pack(Range channels, vec* planes) const {
     if (rows.live.size() < window.rows || columns.live.size() < window.columns)
       for (i64 c = 0; c < channels.size(); c++) clear_padding(planes + c * window.plane_pitch());
-    return move<PACK>(channels, planes);
+    return move<PACK>(channels, rows, planes);
   }
 
-  void unpack(Range channels, vec* planes) const { move<UNPACK>(channels, planes); }
-  void unpack_and_add(Range channels, vec* planes) const { move<UNPACK_ADD>(channels, planes); }
+  // The first rows are added to what the tensor holds, and the others replace it.
+  void unpack(Range channels, vec* planes, int added_rows = 0) const {
+    if (added_rows > 0) move<UNPACK_ADD>(channels, rows.part(0, added_rows), planes);
+    if (added_rows < window.rows) move<UNPACK>(channels, rows.part(added_rows, window.rows), planes);
+  }
 };

@@ -3,7 +3,7 @@
 #pragma once
 #include "masks.h"
 
-typedef Mask MaskRun __attribute__((vector_size(16)));
+typedef Mask MaskRun __attribute__((vector_size(sizeof(vec))));
 constexpr i64 MASK_RUN = sizeof(MaskRun) / sizeof(Mask);
 
 inline i64 winner_bits(i64 pool_size) {
