@@ -40,14 +40,17 @@ def calibrate(
     verbose: bool = True,
 ) -> dict[str, str]:
     """Changes the layers of `converted` that have these names. Returns a remark on each."""
+    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in original.parameters()):
+        raise LayerError(
+            "The model has no weights to imitate yet: some are lazy, or on the meta device. "
+            "Load its weights before you calibrate."
+        )
     original = attachments.copy_of(original, {}).eval()
     convs: dict[str, Any] = {name: original.get_submodule(name) for name in names}
     layers: dict[str, Any] = {name: converted.get_submodule(name) for name in names}
     if not layers:
         return {}
     like = next(iter(convs.values())).weight
-    if like.is_meta:
-        raise LayerError("A model on the meta device has no weights to imitate. Load them first.")
     remarks = {}
     with (
         torch.no_grad(),
@@ -65,7 +68,9 @@ def calibrate(
                 _copy_depthwise_filters(layer, conv)
                 remarks[name] = "copied, and each output is wired to its own channel"
             else:
-                fit = _MixFit(layer, conv, leads.set_leads(layer, conv, watcher.patches()))
+                with torch.device("cpu"):  # whatever the default device is
+                    prior = leads.set_leads(layer, conv, watcher.patches())
+                fit = _MixFit(layer, conv, prior)
                 for x in inputs() if watcher.most_calls else []:
                     targets = _outputs(original, conv, x, watcher.most_calls)
                     units = _outputs(converted, layer.units, x, watcher.most_calls)
@@ -134,8 +139,8 @@ class _Watcher:
         taps = math.prod(conv.kernel_size)
         self.calls = self.most_calls = 0  # in one forward pass of the model
         self.count = 0
-        self.sums = torch.zeros(conv.in_channels, taps, dtype=torch.float64)
-        self.products = torch.zeros(conv.in_channels, taps, taps, dtype=torch.float64)
+        self.sums = torch.zeros(conv.in_channels, taps, dtype=torch.float64, device="cpu")
+        self.products = self.sums.new_zeros(conv.in_channels, taps, taps)
         self.energy = self.negative_energy = 0.0
 
     def __call__(self, conv: Any, args: Any, kwargs: Any, _out: Tensor) -> None:

@@ -221,3 +221,9 @@ def test_dead_channels_and_blank_images_give_finite_weights():
 def test_what_cannot_calibrate(options, message):
     with pytest.raises(ValueError, match=message):
         convert(network(), verbose=False, **options)
+
+
+def test_a_model_without_weights_cannot_be_imitated():
+    for model in network().to("meta"), network().append(nn.LazyLinear(2)):
+        with pytest.raises(ValueError, match="no weights to imitate"):
+            convert(model, calibration=[torch.ones(4, 3, 8, 8)], verbose=False)

@@ -7,7 +7,6 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-import torchinfo
 from prcn.ops import (
     NPTNConv2d,
     PRCConv1d,
@@ -184,8 +183,8 @@ def test_jit_trace_saves_loads_and_takes_other_sizes():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx(dynamo, tmp_path):
-    import onnxruntime
-
+    pytest.importorskip("onnxscript")
+    onnxruntime = pytest.importorskip("onnxruntime")
     model, x, path = EveryForm().eval(), images(batch=5), tmp_path / "model.onnx"
     if dynamo:
         free_batch = {"dynamic_shapes": [{0: torch.export.Dim("batch")}]}
@@ -230,6 +229,7 @@ def test_flop_counter(fused):
     [({}, []), ({"mix": "conv"}, [(16, 4)]), ({"pooling_net": True}, [(4, 4), None, (4, 4)])],
 )
 def test_torchinfo_counts_as_for_the_same_work_in_torchs_layers(options, after, bias):
+    torchinfo = pytest.importorskip("torchinfo")
     layer = PRCConv2d(4, 4, 3, bias=bias, G=8, CMP=2, **options)
     parts = [nn.Conv2d(4, 32, 3, groups=4, bias=bias)]
     parts += [nn.Conv2d(*sizes, 1, bias=bias) if sizes else nn.PReLU() for sizes in after]

@@ -56,6 +56,29 @@ def test_loops_over_the_state_dict(update, decay):
     assert torch.equal(average.connectome, layer.connectome)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("callback", ["WeightAveraging", "EMAWeightAveraging"])
+def test_lightnings_callbacks(callback):
+    lightning = pytest.importorskip("lightning.pytorch")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = large_layer()
+
+        def training_step(self, x):
+            return self.layer(x).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    model, averaging = Model(), getattr(lightning.callbacks, callback)()
+    trainer = lightning.Trainer(max_epochs=1, barebones=True, callbacks=[averaging])
+    trainer.fit(model, torch.utils.data.DataLoader(torch.randn(20, 64, 1, 1)))
+    assert averaging._average_model.n_averaged > 10
+    assert torch.equal(model.layer.connectome, large_layer().connectome)
+
+
 def mean_of(states, dtype=torch.float32):
     return {name: sum(s[name].to(dtype) for s in states) / len(states) for name in states[0]}
 
