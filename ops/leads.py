@@ -10,7 +10,6 @@ is faint, and can learn from there. The max would still cut off a lead's negativ
 """
 
 from collections import deque
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -18,21 +17,13 @@ from torch import Tensor
 
 from .attachments import Convolution
 from .layers import PRCConv
+from .patches import Patches
 
 _SCALE_OF_OTHER_FILTERS = 0.1
 _BIAS_MARGIN = 3  # standard deviations of a lead
 _MOST_NEGATIVE_SHARE = 0.1  # up to this an input counts as positive, as after SiLU or GELU
 _ASCENT_STEPS, _ASCENT_RATE = 100, 0.05
 _TINY = 1e-30
-
-
-@dataclass
-class Patches:
-    """What a convolution saw, on the CPU in float64. A patch is one channel under the kernel."""
-
-    mean: Tensor  # (channels, taps)
-    covariance: Tensor  # (channels, taps, taps)
-    negative_share: float  # of the input's energy
 
 
 def match_leads(connectome: Tensor, G: int, CMP: int) -> list[list[int]]:

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from prcn.ops import convert
-from prcn.ops.calibration import calibrate, input_of
+from prcn.ops.calibration import calibrate
+from prcn.ops.calibration_inputs import input_of
 from torch import Tensor, nn
 
 from prcn.errors import SettingsError

@@ -223,6 +223,17 @@ def test_what_cannot_calibrate(options, message):
         convert(network(), verbose=False, **options)
 
 
+def test_a_stream_that_runs_dry_is_not_taken_for_a_blank_one():
+    class Stream:
+        batches = iter([torch.ones(4, 3, 8, 8)])
+
+        def __iter__(self):
+            return self.batches
+
+    with pytest.raises(ValueError, match=r"iter\(batches\)"):
+        convert(network(), calibration=Stream(), verbose=False)
+
+
 def test_a_model_without_weights_cannot_be_imitated():
     for model in network().to("meta"), network().append(nn.LazyLinear(2)):
         with pytest.raises(ValueError, match="no weights to imitate"):
