@@ -32,7 +32,8 @@ def in_process(monkeypatch):
 
     def start(point, folder, environment):
         started.append(folder)
-        write_result(folder, None)
+        folder.mkdir(exist_ok=True)
+        (folder / "log.txt").touch()
         arguments = plain_flags(point.arguments_in(folder), bare_flags_are_true=True)
         if last(folder).exists():
             arguments = [f"--ckpt_path={last(folder)}"]

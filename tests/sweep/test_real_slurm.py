@@ -45,6 +45,7 @@ def launch(tmp_path, data_root):
         process.stdout.close()
     for job in jobs_of(tmp_path):
         subprocess.run(["scancel", job.id], check=False)
+    wait_until(lambda: all(job.has_ended for job in jobs_of(tmp_path)))
 
 
 def jobs_of(tmp_path):
