@@ -35,7 +35,7 @@ check_address() {
 check_neon() {
     local program=(scripts/kernel_sums.cpp -std=c++17 -fopenmp)
     local flags=(-O2 -ffp-contract=fast -fno-strict-aliasing -fno-trapping-math -DLANES=4)
-    aarch64-linux-gnu-g++ "${program[@]}" "${flags[@]}" ops/cpu/*.cpp -static -o "$scratch/arm"
+    aarch64-linux-gnu-g++ "${program[@]}" "${flags[@]}" ops/cpu/*.cpp -o "$scratch/arm"
     local tested  # this machine's libraries, which the test suite covers
     mapfile -t tested < <("$python" -c '
 from prcn.ops.cpu import build
@@ -44,7 +44,7 @@ for name in "connectome", "surroundings":
     print(build.library_path(name))')
     g++ "${program[@]}" "${tested[@]}" -o "$scratch/native"
     "$scratch/native" > "$scratch/expected"
-    qemu-aarch64 "$scratch/arm" | diff "$scratch/expected" -
+    qemu-aarch64 -L /usr/aarch64-linux-gnu "$scratch/arm" | diff "$scratch/expected" -
     echo "NEON agrees on $(wc -l < "$scratch/expected") cases."
 }
 

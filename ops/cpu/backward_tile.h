@@ -20,19 +20,20 @@ INLINE void add_to_filter_row(vec* sums, const vec (&grads)[TILE], const vec* pi
   if constexpr (Filter::WIDTH == 0) {
     for (i64 kx = 0; kx < footprint.kernel_w; kx++, pixels += footprint.dilation_w) {
       vec sum = sums[kx];
-  UNROLL for (int t = 0; t < TILE; t++) sum += grads[t] * pixels[t * footprint.stride_w];
+      UNROLL for (int t = 0; t < TILE; t++)
+        sum += grads[t] * pixels[t * footprint.stride_w];
       sums[kx] = sum;
     }
   } else {
     // Three sums alone would wait on each other, so odd outputs then have three of their own.
     constexpr int SETS = Filter::WIDTH == 3 && TILE >= 4 ? 2 : 1;
     vec row[SETS][Filter::WIDTH] = {};
-    UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++) row[0][kx] = sums[kx];
+    UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++)
+      row[0][kx] = sums[kx];
     span.for_each_pixel([&](int i) INLINE_LAMBDA {
       const vec pixel = pixels[i];
-      span.for_each_tap(i, [&](int t, int kx) INLINE_LAMBDA {
-        multiply_add(row[t % SETS][kx], grads[t], pixel);
-      });
+      span.for_each_tap(i, [&](int t, int kx)
+                               INLINE_LAMBDA { multiply_add(row[t % SETS][kx], grads[t], pixel); });
     });
     UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++)
       sums[kx] = SETS == 2 ? row[0][kx] + row[SETS - 1][kx] : row[0][kx];
@@ -45,16 +46,17 @@ INLINE void add_to_input_row(vec* pixels, const vec (&grads)[TILE], const float*
   if constexpr (Filter::WIDTH == 0) {
     for (i64 kx = 0; kx < footprint.kernel_w; kx++, pixels += footprint.dilation_w) {
       const vec weight = splat(weights[kx]);
-      UNROLL for (int t = 0; t < TILE; t++) pixels[t * footprint.stride_w] += grads[t] * weight;
+      UNROLL for (int t = 0; t < TILE; t++)
+        pixels[t * footprint.stride_w] += grads[t] * weight;
     }
   } else {
     vec row[Filter::WIDTH];
-    UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++) row[kx] = splat(weights[kx]);
+    UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++)
+      row[kx] = splat(weights[kx]);
     span.for_each_pixel([&](int i) INLINE_LAMBDA {
       vec pixel = pixels[i];
-      span.for_each_tap(i, [&](int t, int kx) INLINE_LAMBDA {
-        multiply_add(pixel, grads[t], row[kx]);
-      });
+      span.for_each_tap(
+          i, [&](int t, int kx) INLINE_LAMBDA { multiply_add(pixel, grads[t], row[kx]); });
       pixels[i] = pixel;
     });
   }
@@ -81,10 +83,12 @@ INLINE void add_two_to_input_row(vec* pixels, const vec (&first)[TILE], const ve
 
 template <int TILE>
 INLINE void route(vec (&grads)[TILE], const vec* output_grads, const Mask* won, vec* bias_sum) {
-  UNROLL for (int t = 0; t < TILE; t++) grads[t] = keep_lanes(load_mask(won + t), output_grads[t]);
+  UNROLL for (int t = 0; t < TILE; t++)
+    grads[t] = keep_lanes(load_mask(won + t), output_grads[t]);
   if (!bias_sum) return;
   vec halves[2] = {*bias_sum, grads[0]};
-  UNROLL for (int t = 1; t < TILE; t++) halves[t / 2 % 2] += grads[t];
+  UNROLL for (int t = 1; t < TILE; t++)
+    halves[t / 2 % 2] += grads[t];
   *bias_sum = halves[0] + halves[1];
 }
 
@@ -114,7 +118,7 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
       vec* bias_sum = sums ? sums + run.taps : nullptr;
       vec grads[TILE], second[TILE];
       route(grads, output_grads, won, bias_sum);
-      // A narrow filter at stride 2 does too little for each pixel that it stores, so maps go in twos.
+      // 3×3 at stride 2 does too little for each pixel that it stores, so maps go in twos.
       if constexpr (Filter::WIDTH == 3 && Filter::STRIDE == 2 && REGISTERS == 32) {
         if (sums && input_grad && map + 1 < run.maps) {
           vec* second_sums = bias_sum + 1;
@@ -123,7 +127,8 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
             const RowProduct at = products[p];
             add_to_filter_row(sums + at.tap, grads, input + at.pixel, footprint, span);
             add_to_filter_row(second_sums + at.tap, second, input + at.pixel, footprint, span);
-            add_two_to_input_row(input_grad + at.pixel, grads, second, filter + at.tap, run.taps, span);
+            add_two_to_input_row(input_grad + at.pixel, grads, second, filter + at.tap, run.taps,
+                                 span);
           }
           continue;
         }
@@ -132,7 +137,8 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
 
       const RowProduct* product = products + step.begin;
       for (int blend = FIRST;; blend++) {
-        for (const RowProduct* end = products + step.ends[pair ? blend : SECOND]; product < end; product++) {
+        for (const RowProduct* end = products + step.ends[pair ? blend : SECOND]; product < end;
+             product++) {
           const RowProduct at = *product;
           if (sums) add_to_filter_row(sums + at.tap, grads, input + at.pixel, footprint, span);
           if (input_grad)
@@ -140,11 +146,14 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
         }
         if (!pair || blend == SECOND) break;
         if (blend == FIRST) {
-          UNROLL for (int t = 0; t < TILE; t++) grads[t] += second[t];
+          UNROLL for (int t = 0; t < TILE; t++)
+            grads[t] += second[t];
         } else if (blend == SUM) {
-          UNROLL for (int t = 0; t < TILE; t++) grads[t] = grads[t] - second[t] - second[t];
+          UNROLL for (int t = 0; t < TILE; t++)
+            grads[t] = grads[t] - second[t] - second[t];
         } else {
-          UNROLL for (int t = 0; t < TILE; t++) grads[t] = second[t];
+          UNROLL for (int t = 0; t < TILE; t++)
+            grads[t] = second[t];
         }
       }
     }
@@ -152,7 +161,7 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
 }
 
 inline void spread_gradients(const Conv& s, const MapRun& run, const Footprint& footprint,
- const ProductList& list) {
+                             const ProductList& list) {
   with_filter_row(s, [&](auto filter) {
     using Filter = decltype(filter);
     for_each_tile<Filter::WIDEST_TILE>(footprint.columns, [&](auto tile, i64 x) {
@@ -179,7 +188,8 @@ inline void spread_any_gradients(const MapRun& run, const Footprint& footprint,
                             x * footprint.stride_w + kx * footprint.dilation_w;
           if (run.sums) run.sums[first_sum + tap] += grad * keep_lanes(real, run.input[pixel]);
           if (run.input_grad)
-            run.input_grad[pixel] += grad * keep_lanes(real, splat(run.weight[map * run.taps + tap]));
+            run.input_grad[pixel] +=
+                grad * keep_lanes(real, splat(run.weight[map * run.taps + tap]));
         }
     }
   }

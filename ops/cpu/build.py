@@ -21,7 +21,13 @@ import torch
 SOURCES = Path(__file__).parent
 LIBRARIES = {
     "connectome": ["conv_backward.cpp", "conv_forward.cpp", "pool.cpp", "connectome_bits.cpp"],
-    "surroundings": ["pointwise.cpp", "first_layer.cpp", "norm_pool.cpp"],
+    "surroundings": [
+        "matmul.cpp",
+        "pointwise_forward.cpp",
+        "pointwise_backward.cpp",
+        "first_layer.cpp",
+        "norm_pool.cpp",
+    ],
     "peak": ["peak.cpp"],
 }
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

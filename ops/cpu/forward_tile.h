@@ -26,16 +26,17 @@ INLINE void add_filter_row(vec (&sums)[TILE], const vec* pixels, const float* we
   if constexpr (Filter::WIDTH == 0) {
     for (i64 kx = 0; kx < footprint.kernel_w; kx++, pixels += footprint.dilation_w) {
       const vec weight = splat(weights[kx]);
-  UNROLL for (int t = 0; t < TILE; t++) sums[t] += weight * pixels[t * footprint.stride_w];
+      UNROLL for (int t = 0; t < TILE; t++)
+        sums[t] += weight * pixels[t * footprint.stride_w];
     }
   } else {
     vec row[Filter::WIDTH];
-    UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++) row[kx] = splat(weights[kx]);
+    UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++)
+      row[kx] = splat(weights[kx]);
     span.for_each_pixel([&](int i) INLINE_LAMBDA {
       const vec pixel = pixels[i];
-      span.for_each_tap(i, [&](int t, int kx) INLINE_LAMBDA {
-        multiply_add(sums[t], row[kx], pixel);
-      });
+      span.for_each_tap(
+          i, [&](int t, int kx) INLINE_LAMBDA { multiply_add(sums[t], row[kx], pixel); });
     });
   }
 }
@@ -58,7 +59,8 @@ NOINLINE void pool_tiles(const UnitRun& unit_run, const Footprint& block, i64 x)
                           x * footprint.stride_w;
       auto convolve = [&](Wire wire, vec(&map)[TILE]) INLINE_LAMBDA {
         const vec bias = splat(run.bias ? run.bias[wire.map] : 0);
-        UNROLL for (int t = 0; t < TILE; t++) map[t] = bias;
+        UNROLL for (int t = 0; t < TILE; t++)
+          map[t] = bias;
         const vec* inputs = corner + wire.channel * run.input_pitch;
         const float* weights = run.weight + wire.map * run.taps + rows.first_ky * kernel_w;
         int left = rows.end_ky - rows.first_ky;
@@ -76,12 +78,15 @@ NOINLINE void pool_tiles(const UnitRun& unit_run, const Footprint& block, i64 x)
         vec map[TILE];
         convolve(wires[slot], map);
         UNROLL for (int t = 0; t < TILE; t++)
-          store_mask(rises + t, Filter::WIDTH ? raise_to(best[t], map[t]) : raise_to_or_nan(best[t], map[t]));
+          store_mask(rises + t,
+                     Filter::WIDTH ? raise_to(best[t], map[t]) : raise_to_or_nan(best[t], map[t]));
       }
       if (place > 0) {
-        UNROLL for (int t = 0; t < TILE; t++) best[t] += plane[pixel + t];
+        UNROLL for (int t = 0; t < TILE; t++)
+          best[t] += plane[pixel + t];
       }
-      UNROLL for (int t = 0; t < TILE; t++) plane[pixel + t] = best[t];
+      UNROLL for (int t = 0; t < TILE; t++)
+        plane[pixel + t] = best[t];
     }
     if (++place == run.units_per_output) place = 0, plane += run.output_pitch;
   }

@@ -78,6 +78,12 @@ struct Axis {
   }
 };
 
+// Lanes are read one by one from memory. Left to itself, GCC takes each out with shuffles.
+INLINE void spill(int32_t (&to)[LANES], ivec values) {
+  store(to, values);
+  asm("" : "+m"(to));
+}
+
 enum Move { PACK, GATHER, UNPACK, UNPACK_ADD };
 
 // A window of a tensor, and the planes that hold it packed.
@@ -102,45 +108,48 @@ class Transfer {
   }
 
   // Moves a square: LANES values of each lane, as one transpose.
-  template <Move MOVE>
-  INLINE void move_square(float* tensor, i64 step, vec* packed, ivec mask_of_lane, ivec places,
+  // mask_of(lane) says which of a lane's values lie inside the tensor.
+  template <Move MOVE, class MaskOf>
+  INLINE void move_square(float* tensor, i64 step, vec* packed, MaskOf mask_of, ivec places,
                           i64 ahead, bool one_by_one, SizeCheck& check) const {
-    int32_t masks[LANES], bytes[LANES];
-    store(masks, mask_of_lane);
-    store(bytes, places * (int)sizeof(vec));
-    asm("" : "+m"(masks), "+m"(bytes));  // or GCC takes each out of its register, with shuffles
-    auto packed_at = [&](int i) -> vec& { return *(vec*)((char*)packed + bytes[i]); };
+    int32_t place[LANES];
+    spill(place, places);
     vec square[LANES];
     if constexpr (MOVE == PACK || MOVE == GATHER) {
-    UNROLL for (int lane = 0; lane < LANES; lane++) {
+      UNROLL for (int lane = 0; lane < LANES; lane++) {
         const float* from = tensor + lane_offsets[lane];
         __builtin_prefetch(from + ahead, 0, 2);
-        square[lane] =
-            MOVE == PACK ? load_lanes(masks[lane], from) : gather_lanes(masks[lane], from, step);
+        square[lane] = MOVE == PACK ? load_lanes(mask_of(lane), from)
+                                    : gather_lanes(mask_of(lane), from, step);
       }
       check.show(square);
       transpose(square);
       // Past the end of a line, the last place repeats. So its own value is stored last.
-      UNROLL for (int i = LANES - 1; i >= 0; i--) packed_at(i) = square[i];
+      UNROLL for (int i = LANES - 1; i >= 0; i--)
+        packed[place[i]] = square[i];
     } else {
       UNROLL for (int i = 0; i < LANES; i++) {
         __builtin_prefetch(tensor + lane_offsets[i] + ahead, 1, 2);
-        square[i] = packed_at(i);
+        square[i] = packed[place[i]];
       }
       transpose(square);
       auto add = [&](int lane) INLINE_LAMBDA {
-        if (MOVE == UNPACK_ADD) square[lane] += load_lanes(masks[lane], tensor + lane_offsets[lane]);
+        if (MOVE == UNPACK_ADD)
+          square[lane] += load_lanes(mask_of(lane), tensor + lane_offsets[lane]);
       };
       auto put = [&](int lane) INLINE_LAMBDA {
-        store_lanes(masks[lane], tensor + lane_offsets[lane], square[lane]);
+        store_lanes(mask_of(lane), tensor + lane_offsets[lane], square[lane]);
       };
       if (MOVE == UNPACK_ADD && one_by_one) {
-        UNROLL for (int lane = 0; lane < LANES; lane++) add(lane), put(lane);
+        UNROLL for (int lane = 0; lane < LANES; lane++)
+          add(lane), put(lane);
         return;
       }
       UNROLL for (int parity = 0; parity < 2; parity++) {  // a load just after a store is slow
-        UNROLL for (int lane = parity; lane < LANES; lane += 2) add(lane);
-        UNROLL for (int lane = parity; lane < LANES; lane += 2) put(lane);
+        UNROLL for (int lane = parity; lane < LANES; lane += 2)
+          add(lane);
+        UNROLL for (int lane = parity; lane < LANES; lane += 2)
+          put(lane);
       }
     }
   }
@@ -174,19 +183,32 @@ class Transfer {
     // Prefetching runs a line ahead, and at least four squares.
     const i64 ahead =
         joined ? outer.tensor_step : middle.tensor_step * ceil_div(4 * LANES, greater(run, LANES));
+    Range common{0, line.count};  // where no lane needs a mask
+    for (int lane = 0; lane < LANES; lane++)
+      common = {greater(common.begin, line.begin[lane]), lesser(common.end, line.end[lane])};
     SizeCheck check;
     for (i64 i = outer.live.begin; i < outer.live.end; i++)
       for (i64 j = lines.begin; j < lines.end; j++) {
         const ivec inside = joined ? outer.inside(i) : outer.inside(i) & middle.inside(j);
         float* values = tensor + i * outer.tensor_step + j * middle.tensor_step;
         vec* vectors = packed + i * outer.packed_step + j * middle.packed_step;
+        const bool all_inside = to_mask(inside) == ALL_LANES;
         ivec places = first_places, in_run = first_in_run;
         for (int first = 0; first < line.count; first += LANES) {
-          const ivec masks = inside & ((1 << clamp(line.end - first, 0, LANES)) - 1) &
-                             -(1 << clamp(line.begin - first, 0, LANES));
-          move_square<MOVE>(values + first * line.tensor_step, line.tensor_step, vectors, masks,
-                            lane_numbers() < line.count - first ? places : splat_int(last_place),
-                            ahead, one_by_one, check);
+          auto move_with = [&](auto mask_of, ivec targets) INLINE_LAMBDA {
+            move_square<MOVE>(values + first * line.tensor_step, line.tensor_step, vectors, mask_of,
+                              targets, ahead, one_by_one, check);
+          };
+          if (MOVE != GATHER && all_inside && common.holds(first) &&
+              common.holds(first + LANES - 1)) {
+            move_with([](int) { return ALL_LANES; }, places);
+          } else {
+            int32_t masks[LANES];
+            spill(masks, inside & ((1 << clamp(line.end - first, 0, LANES)) - 1) &
+                             -(1 << clamp(line.begin - first, 0, LANES)));
+            move_with([&](int lane) { return masks[lane]; },
+                      lane_numbers() < line.count - first ? places : splat_int(last_place));
+          }
           in_run += step_in_run;
           const ivec next_run = in_run >= run;
           in_run -= next_run & run;
@@ -243,6 +265,7 @@ class Transfer {
   // The first rows are added to what the tensor holds, and the others replace it.
   void unpack(Range channels, vec* planes, int added_rows = 0) const {
     if (added_rows > 0) move<UNPACK_ADD>(channels, rows.part(0, added_rows), planes);
-    if (added_rows < window.rows) move<UNPACK>(channels, rows.part(added_rows, window.rows), planes);
+    if (added_rows < window.rows)
+      move<UNPACK>(channels, rows.part(added_rows, window.rows), planes);
   }
 };

@@ -47,12 +47,28 @@ INLINE void store_mask(Mask* to, Mask mask) {
 #endif
 }
 
+#if LANES <= 8
+// For each mask, all ones in its lanes. Looking that up takes fewer instructions than computing it.
+struct LaneTable {
+  alignas(vec) int32_t rows[1 << LANES][LANES] = {};
+  constexpr LaneTable() {
+    for (int mask = 0; mask <= ALL_LANES; mask++)
+      for (int lane = 0; lane < LANES; lane++) rows[mask][lane] = -(mask >> lane & 1);
+  }
+};
+inline constexpr LaneTable LANE_TABLE;
+
+INLINE ivec to_condition(Mask mask) { return *(const ivec*)LANE_TABLE.rows[mask]; }
+#else
+INLINE ivec to_condition(Mask mask) { return (splat_int(mask) & lane_bits()) != 0; }
+#endif
+
 // Zero in the lanes outside the mask.
 INLINE vec keep_lanes(Mask mask, vec values) {
 #ifdef USE_AVX512
   return _mm512_maskz_mov_ps(mask, values);
 #else
-  return (vec)(((splat_int(mask) & lane_bits()) == lane_bits()) & (ivec)values);
+  return (vec)(to_condition(mask) & (ivec)values);
 #endif
 }
 
@@ -62,6 +78,10 @@ INLINE Mask raise_to(vec& best, vec value) {
   const Mask wins = _mm512_cmp_ps_mask(value, best, _CMP_GT_OQ);
   best = _mm512_mask_mov_ps(best, wins, value);
   return wins;
+#elif defined(USE_AVX2)
+  const ivec wins = value > best;
+  best = _mm256_max_ps(value, best);
+  return to_mask(wins);
 #else
   const ivec wins = value > best;
   best = wins ? value : best;
@@ -93,7 +113,7 @@ INLINE vec load_lanes(Mask mask, const float* from) {
 #if defined(USE_AVX512)
   return _mm512_maskz_loadu_ps(mask, from);
 #elif defined(USE_AVX2)
-  return _mm256_maskload_ps(from, (__m256i)(splat_int(mask) << (31 - lane_numbers())));
+  return _mm256_maskload_ps(from, (__m256i)to_condition(mask));
 #else
   vec values{};
   if (mask == ALL_LANES) return load<vec>(from);
@@ -108,8 +128,9 @@ INLINE void store_lanes(Mask mask, float* to, vec values) {
   _mm512_mask_storeu_ps(to, mask, values);
 #else
   if (mask == ALL_LANES) return store(to, values);
-#if defined(USE_AVX2)  // slow on AMD's processors, hence the line above
-  if (mask) _mm256_maskstore_ps(to, (__m256i)(splat_int(mask) << (31 - lane_numbers())), values);
+#if defined(USE_AVX2)  // AMD's processors are slow at masked stores, so the usual masks do without
+  if (mask == 0xf) _mm_storeu_ps(to, _mm256_castps256_ps128(values));
+  else if (mask) _mm256_maskstore_ps(to, (__m256i)to_condition(mask), values);
 #else
   UNROLL for (int lane = 0; lane < LANES; lane++)
     if (mask >> lane & 1) to[lane] = values[lane];

@@ -19,71 +19,11 @@ struct Product {
   i64 start_row = 0;
   float* out;
   i64 out_row;
+  const float* upcoming = nullptr;  // values to prefetch meanwhile, a few at each step
+  i64 upcoming_count = 0;
 };
 
-// With HALF_LAST, only the first half of a row's last vector is needed.
-template <int ROWS, int VECTORS, bool HALF_LAST>
-NOINLINE void multiply_tiles(const Product& product, Range rows) {
-  const Product p = product;  // a copy, which the stores cannot alias
-  const Mask last = first_lanes(p.columns - (VECTORS - 1) * LANES);
-  for (i64 row = rows.begin; row < rows.end; row += ROWS) {
-    vec sums[ROWS][VECTORS];
-  UNROLL for (int i = 0; i < ROWS * VECTORS; i++) {
-      const int r = i / VECTORS, v = i % VECTORS;
-      sums[r][v] = p.start ? load<vec>(p.start + (row + r) * p.start_row + v * LANES) : vec{};
-    }
-    const float* right = p.right;
-    const float* run = p.left + row * p.left_row;
-    i64 runs = p.outer;
-    do {
-      const float* left = run;
-      i64 steps = p.inner;
-      do {
-        vec factors[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++) factors[v] = load<vec>(right + v * LANES);
-        UNROLL for (int r = 0; r < ROWS; r++) {
-          const vec value = splat(left[r * p.left_row]);
-          UNROLL for (int v = 0; v < VECTORS; v++) {
-            if (HALF_LAST && v == VECTORS - 1) multiply_add_half(sums[r][v], value, factors[v]);
-            else if (VECTORS == 1) sums[r][v] += value * factors[v];  // one instruction, with the load
-            else multiply_add(sums[r][v], value, factors[v]);
-          }
-        }
-        left += p.left_inner, right += p.right_row;
-      } while (--steps);
-      run += p.left_outer;
-    } while (--runs);
-    float* out = p.out + row * p.out_row;
-    UNROLL for (int r = 0; r < ROWS; r++, out += p.out_row) {
-      UNROLL for (int v = 0; v + 1 < VECTORS; v++) store(out + v * LANES, sums[r][v]);
-      store_lanes(last, out + (VECTORS - 1) * LANES, sums[r][VECTORS - 1]);
-    }
-  }
-}
-
-// Covers the rows with tiles of nearly equal height.
-template <int VECTORS, bool HALF_LAST>
-INLINE void multiply_rows(const Product& p) {
-  constexpr int TALLEST = lesser(VECTORS == 1 ? 9 : 8, (REGISTERS - 1 - VECTORS) / VECTORS);
-  const int tiles = ceil_div(p.rows, TALLEST), height = (int)p.rows / tiles;
-  const i64 in_taller = (p.rows - tiles * height) * (height + 1);
-  auto cover = [&](int tile_height, Range rows) {
-    with_constant<TALLEST>(tile_height, [&](auto constant) {
-      multiply_tiles<decltype(constant)::value, VECTORS, HALF_LAST>(p, rows);
-    });
-  };
-  if (in_taller > 0) cover(height + 1, {0, in_taller});
-  cover(height, {in_taller, p.rows});
-}
-
-inline void multiply(const Product& p) {
-  with_constant<PANEL_VECTORS>(ceil_div(p.columns, LANES), [&](auto constant) {
-    constexpr int VECTORS = decltype(constant)::value;
-    if constexpr (HAS_HALF_VECTORS && VECTORS < PANEL_VECTORS)
-      if (p.columns <= VECTORS * LANES - LANES / 2) return multiply_rows<VECTORS, true>(p);
-    multiply_rows<VECTORS, false>(p);
-  });
-}
+void multiply(const Product& product);
 
 // The columns of a matrix, cut into panels of nearly equal width.
 struct Panels {
@@ -136,7 +76,8 @@ inline void add_columns(const float* from, i64 rows, i64 width, float* sums) {
     vec parts[4] = {};
     i64 row = 0;
     for (; row + 4 <= rows; row += 4) {
-      UNROLL for (int j = 0; j < 4; j++) parts[j] += at(row + j);
+      UNROLL for (int j = 0; j < 4; j++)
+        parts[j] += at(row + j);
     }
     for (; row < rows; row++) parts[0] += at(row);
     store(sums + i, load<vec>(sums + i) + ((parts[0] + parts[1]) + (parts[2] + parts[3])));

@@ -53,7 +53,7 @@ NOINLINE void pool_band(const NormPool& s, const float* from, V scale, V shift,
   for (i64 at = 0; at < windows * channels; at += channels, from += pool * channels) {
     V best{}, source{};
     decltype(best > best) any_nan{};
-  UNROLL_POOL for (i64 dy = 0; dy < pool; dy++) {
+    UNROLL_POOL for (i64 dy = 0; dy < pool; dy++) {
       UNROLL_POOL for (i64 dx = 0; dx < pool; dx++) {
         const float* pixel = from + dy * row + dx * channels;
         __builtin_prefetch(pixel + ahead);
@@ -72,9 +72,9 @@ NOINLINE void pool_band(const NormPool& s, const float* from, V scale, V shift,
 
 // `picked` receives the input behind each output, if it is not null.
 EXPORT Status norm_pool_forward(const NormPool& s, const float* x, const float* weight,
-                                    const float* bias, const float* slope, float* running_mean,
-                                    float* running_variance, double momentum, double epsilon,
-                                    float* out, float* picked, float* statistics) {
+                                const float* bias, const float* slope, float* running_mean,
+                                float* running_variance, double momentum, double epsilon,
+                                float* out, float* picked, float* statistics) {
   const i64 channels = s.channels;
   const Statistics stats(statistics, channels);
   Buffer<double> moments(2 * channels);
@@ -150,9 +150,9 @@ NOINLINE void unpool_band(const NormPool& s, const NormGradient<V>& gradient, Ac
 
 // Without a pool, `picked` is x. `slope_grad` is null for ReLU.
 EXPORT Status norm_pool_backward(const NormPool& s, const float* grad, const float* x,
-                                     const float* picked, const float* slope, float* statistics,
-                                     float* x_grad, float* weight_grad, float* bias_grad,
-                                     float* slope_grad) {
+                                 const float* picked, const float* slope, float* statistics,
+                                 float* x_grad, float* weight_grad, float* bias_grad,
+                                 float* slope_grad) {
   const i64 channels = s.channels;
   const Statistics stats(statistics, channels);
   const Activation activation(slope);
@@ -204,7 +204,8 @@ EXPORT Status norm_pool_backward(const NormPool& s, const float* grad, const flo
       const i64 input = inputs.begin * channels + c, output = outputs.begin * channels + c;
       with_pool_size(s.pool, [&](auto pool) {
         unpool_band<decltype(pool)::value>(s, norm, activation, grad + output, picked + output,
-                                           x + input, x_grad + input, outputs.size(), inputs.size());
+                                           x + input, x_grad + input, outputs.size(),
+                                           inputs.size());
       });
     });
   });

@@ -71,7 +71,8 @@ inline bool measure(const NormPool& s, const float* x, double* moments) {
       };
       for (i64 left = pixels.size() % 4; left > 0; left--) add_pixel(0);
       for (i64 left = pixels.size() / 4; left > 0; left--) {
-  UNROLL for (int chain = 0; chain < 4; chain++) __builtin_prefetch(from + ahead), add_pixel(chain);
+        UNROLL for (int chain = 0; chain < 4; chain++)
+          __builtin_prefetch(from + ahead), add_pixel(chain);
       }
       store(sums + c, (sum[0] + sum[1]) + (sum[2] + sum[3]));
       store(sums + channels + c, (squares[0] + squares[1]) + (squares[2] + squares[3]));

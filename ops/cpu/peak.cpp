@@ -10,10 +10,10 @@ EXPORT Status peak_loop(const i64* sizes, double* results) {
   parallel_for_even(threads, threads, [&](i64 task, int) {
     const vec factor = splat(0.5f + task * 1e-3f), offset = splat(1.f + task);
     vec sums[CHAINS];
-  UNROLL for (int i = 0; i < CHAINS; i++)
+    UNROLL for (int i = 0; i < CHAINS; i++)
       sums[i] = splat(i);
-    for (i64 repeat = 0; repeat < repeats; repeat++) UNROLL for (int i = 0; i < CHAINS; i++)
-        sums[i] = sums[i] * factor + offset;
+    for (i64 repeat = 0; repeat < repeats; repeat++) UNROLL
+    for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + offset;
     UNROLL for (int i = 1; i < CHAINS; i++)
       sums[0] += sums[i];
     results[1 + task] = sum_lanes(sums[0]);

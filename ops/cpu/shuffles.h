@@ -46,7 +46,7 @@ struct Unzip {
 template <int RUN>
 INLINE void exchange_runs(vec (&rows)[LANES]) {
   if constexpr (RUN < LANES) {
-  UNROLL for (int i = 0; i < LANES; i++) {
+    UNROLL for (int i = 0; i < LANES; i++) {
       if (i & RUN) continue;
       const vec a = rows[i], b = rows[i + RUN];
       rows[i] = shuffle<Runs<RUN, 0>>(a, b);
@@ -85,6 +85,7 @@ INLINE vec sum_each(const vec* rows) {
 
 INLINE float sum_lanes(vec values) {
   float sum = 0;
-  UNROLL for (int lane = 0; lane < LANES; lane++) sum += values[lane];
+  UNROLL for (int lane = 0; lane < LANES; lane++)
+    sum += values[lane];
   return sum;
 }

@@ -47,7 +47,8 @@ INLINE ivec splat_int(int32_t value) { return value + ivec{}; }
 
 INLINE ivec lane_numbers() {
   ivec numbers;
-  UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  UNROLL for (int lane = 0; lane < LANES; lane++)
+    numbers[lane] = lane;
   return numbers;
 }
 
@@ -100,16 +101,19 @@ struct SizeCheck {
   vec squares[CHAINS];
 
   SizeCheck() {
-    UNROLL for (vec& sum : squares) sum = splat(1);  // from 0, tiny squares would be denormal
+    UNROLL for (vec& sum : squares)
+      sum = splat(1);  // from 0, tiny squares would be denormal
   }
 
   INLINE void show(const vec (&values)[LANES]) {
-    UNROLL for (int i = 0; i < LANES; i++) multiply_add(squares[i % CHAINS], values[i], values[i]);
+    UNROLL for (int i = 0; i < LANES; i++)
+      multiply_add(squares[i % CHAINS], values[i], values[i]);
   }
 
   bool all_moderate() const {
     vec total{};
-    UNROLL for (vec sum : squares) total += sum;
+    UNROLL for (vec sum : squares)
+      total += sum;
     for (int lane = 0; lane < LANES; lane++)
       if (!(total[lane] < 0x1p96f)) return false;
     return true;
@@ -120,7 +124,8 @@ inline bool is_moderate(const float* values, i64 count) {
   SizeCheck check;
   vec some[LANES];
   for (; count >= LANES * LANES; count -= LANES * LANES, values += LANES * LANES) {
-    UNROLL for (int i = 0; i < LANES; i++) some[i] = load<vec>(values + i * LANES);
+    UNROLL for (int i = 0; i < LANES; i++)
+      some[i] = load<vec>(values + i * LANES);
     check.show(some);
   }
   vec rest[LANES] = {};

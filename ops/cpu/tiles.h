@@ -92,11 +92,14 @@ struct Span {
   template <class Work>
   INLINE void for_each_pixel(Work work) const {
     if (left_is_live) {
-    UNROLL for (int i = 0; i < Filter::EDGE; i++) work(i);
+      UNROLL for (int i = 0; i < Filter::EDGE; i++)
+        work(i);
     }
-    UNROLL for (int i = Filter::EDGE; i < SIZE - Filter::EDGE; i++) work(i);
+    UNROLL for (int i = Filter::EDGE; i < SIZE - Filter::EDGE; i++)
+      work(i);
     if (right_is_live) {
-      UNROLL for (int i = SIZE - Filter::EDGE; i < SIZE; i++) work(i);
+      UNROLL for (int i = SIZE - Filter::EDGE; i < SIZE; i++)
+        work(i);
     }
   }
 

@@ -38,7 +38,8 @@ template <int TO, int FROM, class T>
 INLINE void combine_rows(const float (*table)[4], const T* from, T* to, i64 width) {
   for (i64 x = 0; x < width; x++) {
     T values[FROM];
-  UNROLL for (int j = 0; j < FROM; j++) values[j] = from[j * width + x];
+    UNROLL for (int j = 0; j < FROM; j++)
+      values[j] = from[j * width + x];
     UNROLL for (int i = 0; i < TO; i++) {
       T sum = -T{};  // adding to minus zero costs nothing
       UNROLL for (int j = 0; j < FROM; j++)
@@ -53,7 +54,8 @@ template <int TO, int FROM, class T>
 INLINE void add_back_rows(const float (*table)[4], const T* from, T* to, i64 width) {
   for (i64 x = 0; x < width; x++) {
     T values[FROM];
-    UNROLL for (int i = 0; i < FROM; i++) values[i] = from[i * width + x];
+    UNROLL for (int i = 0; i < FROM; i++)
+      values[i] = from[i * width + x];
     UNROLL for (int j = 0; j < TO; j++) {
       T sum = to[j * width + x];
       UNROLL for (int i = 0; i < FROM; i++)
@@ -84,7 +86,8 @@ struct Winograd {
   NOINLINE void transform_input(const vec* input, vec* transformed) const {
     for_each_input_part([&](auto part, bool pair, i64 plain, i64 at) INLINE_LAMBDA {
       constexpr int N = part.ROWS;
-      if (pair) combine_rows<N + 1, N + 1>(part.INPUT, input + plain, transformed + at, input_columns);
+      if (pair)
+        combine_rows<N + 1, N + 1>(part.INPUT, input + plain, transformed + at, input_columns);
       else combine_rows<N, N>(part.INPUT, input + plain, transformed + at, input_columns);
     });
   }
@@ -92,7 +95,8 @@ struct Winograd {
   NOINLINE void add_to_input_grad(const vec* transformed, vec* grad) const {
     for_each_input_part([&](auto part, bool pair, i64 plain, i64 at) INLINE_LAMBDA {
       constexpr int N = part.ROWS;
-      if (pair) add_back_rows<N + 1, N + 1>(part.INPUT, transformed + at, grad + plain, input_columns);
+      if (pair)
+        add_back_rows<N + 1, N + 1>(part.INPUT, transformed + at, grad + plain, input_columns);
       else add_back_rows<N, N>(part.INPUT, transformed + at, grad + plain, input_columns);
     });
   }

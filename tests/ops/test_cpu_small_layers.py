@@ -55,6 +55,7 @@ POINTWISE = {  # batch, inputs, outputs, size
     "several bundles": (2, 300, 270, 8),
     "few pixels": (1, 128, 37, 3),
     "one pixel": (1, 512, 8, 1),
+    "one part of several chunks": (1, 64, 100, 13),
 }
 
 
