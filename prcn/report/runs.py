@@ -22,6 +22,8 @@ SWITCHED_OFF: dict[str, Any] = {
     "data.shear": 0,
     "data.test_noise": 0,
     "data.test_occlusion": 0,
+    "model.backbone.scope": "dense",
+    "model.backbone.calibration_images": 256,
     "model.freeze": [],
     "test_weights": "last",
 }

@@ -1,5 +1,6 @@
 """What `report` makes of a study of invariance, and what it writes for a paper."""
 
+import inspect
 import json
 import math
 import shutil
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 from matplotlib.figure import Figure
+from prcn.lightning_modules.backbones import Torchvision
 
 from prcn.grids import read_grid
 from tests.fixtures import ROOT, write_mnist
@@ -122,6 +124,17 @@ def test_a_run_of_today_pools_with_the_releases(tmp_path, monkeypatch):
     prcn("fit", *fixed, "--seed_everything=2", "--run_dir=new")
     prcn("report", stored / "sweep", "new", "--out=out")
     assert [count for _, count in tables_of(tmp_path / "out").values()] == [3]
+
+
+def test_torchvision_pools_with_runs_that_lack_its_later_arguments(tmp_path, runs):
+    released = {"class_path": "lightning_modules.backbones.Torchvision", "name": "resnet18"}
+    released |= {"G": None, "CMP": 2, "include": None, "exclude": None, "backend": "auto"}
+    parameters = inspect.signature(Torchvision.__init__).parameters
+    today = {name: each.default for name, each in parameters.items() if name != "self"}
+    write_run(runs, 0.9, 0, released)
+    write_run(runs, 0.9, 1, released | today)
+    report(runs, tmp_path / "out")
+    assert list(tables_of(tmp_path / "out").values()) == [(90, 2)]
 
 
 def test_an_optimiser_is_named_by_its_class_and_what_differs(tmp_path, runs):
