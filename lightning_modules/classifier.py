@@ -8,17 +8,16 @@ import torch
 import torch.nn.functional as F
 from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
-from prcn.errors import DataError, DivergedError, SettingsError
+from prcn.errors import DataError, DivergedError
 
-from . import contents, loaders, recipe
+from . import adapting, contents, loaders, recipe, schedulers
 from .callbacks import essential
 from .scores import Scores
-from .seen import Record, after_training_on
+from .seen import Record
 
 Batch = tuple[Tensor, Tensor]
 
@@ -124,38 +123,10 @@ class Classifier(LightningModule):
         if self.trainer.world_size > 1:  # DDP copies weights and connectomes from rank 0 likewise
             self.seed = self.trainer.strategy.broadcast(self.seed)
         if stage == "fit":
-            self.fit_to_data()
+            adapting.fit_to_data(self)
 
     def take_normalization(self, mean: Tensor, std: Tensor) -> None:
         self.mean, self.std = mean.to(self.mean, copy=True), std.to(self.std, copy=True)
-
-    def fit_to_data(self) -> None:
-        """Takes the classes and the normalisation from the data, and readies the backbone."""
-        data = self.data
-        if data is None or self.classes:
-            return
-        self.classes = loaders.class_names(data) or []
-        self.image_shape = tuple(getattr(data, "image_shape", ()))
-        if hasattr(data, "normalization"):
-            mean, std = map(torch.as_tensor, data.normalization())
-            if not self.has_learned or mean.numel() != self.mean.numel():
-                self.take_normalization(mean.flatten(), std.flatten())
-        if not self.has_learned:
-            with isolate_rng(include_cuda=False):
-                self._ready_backbone()
-            self.has_learned = True
-
-    def _ready_backbone(self) -> None:
-        is_lazy = any(map(nn.parameter.is_lazy, self.parameters()))
-        prepare = getattr(self.backbone, "prepare_for_training", None)
-        if not is_lazy and prepare is None:
-            return
-        batches = loaders.NormalizedImages(self.data.train_dataloader(), self.mean, self.std)
-        if is_lazy:  # or the first checkpoint would have no weights
-            with torch.no_grad():
-                self.backbone(next(iter(batches)))
-        if prepare is not None:
-            prepare(batches)
 
     def require_classes(self, classes: Sequence[str]) -> None:
         if self.classes and list(classes) != self.classes:
@@ -172,30 +143,7 @@ class Classifier(LightningModule):
         self._require_the_datas_classes()
         if not self.training:  # as from prcn.load. Lightning would leave BatchNorm switched off
             super().train()
-        if hasattr(self.data, "training_seed"):
-            self.data.training_seed = self.seed
-        if hasattr(self.data, "image_hashes"):
-            self.seen = after_training_on(self.data.image_hashes(), self.seen)
-            self.data_fingerprint = self.data.fingerprint()
-
-    def _learn_from_first_batch(self, images: Tensor, logits: Tensor) -> None:
-        """What a data module need not say: its image shape, its classes and its scale."""
-        if not isinstance(logits, Tensor) or logits.dim() != 2:
-            raise SettingsError(
-                f"{type(self.backbone).__name__} must return one tensor of logits, of shape "
-                "(images, classes). Wrap it in a module that does."
-            )
-        loader, outputs = self.trainer.train_dataloader, logits.shape[1]
-        self.image_shape = tuple(images.shape[1:])
-        self.classes = self.classes or loaders.class_names(self.data, loader) or []
-        self.classes = self.classes or [str(number) for number in range(outputs)]
-        if not hasattr(self.data, "image_hashes"):
-            self.loader_scaling = loaders.loader_scaling(loader, images)
-        if outputs < len(self.classes):
-            raise SettingsError(
-                f"The backbone has {outputs} outputs, but the data has {len(self.classes)} "
-                "classes. Give it more, or use a backbone that takes num_classes."
-            )
+        adapting.start_on_our_data(self)
 
     # Optimising
 
@@ -209,11 +157,7 @@ class Classifier(LightningModule):
         if self.make_scheduler is None:
             return optimizer
         scheduler = self.make_scheduler(optimizer)
-        settings = {"scheduler": scheduler, "interval": self.scheduler_interval}
-        if isinstance(scheduler, ReduceLROnPlateau):
-            settings["monitor"] = getattr(scheduler, "monitor", "val_loss")
-            if str(settings["monitor"]).startswith("val_"):
-                settings["frequency"] = self.trainer.check_val_every_n_epoch or 1
+        settings = schedulers.lightning_settings(scheduler, self.scheduler_interval, self.trainer)
         return {"optimizer": optimizer, "lr_scheduler": settings}
 
     def learning_rate(self, epoch: int, step: int, steps_per_epoch: float, epochs: int) -> float:
@@ -223,16 +167,10 @@ class Classifier(LightningModule):
         self.last_rate = float(optimizer.param_groups[0]["lr"])
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        if not isinstance(scheduler, ReduceLROnPlateau) or self.scheduler_interval == "step":
+        if all(
+            scheduler is not early.scheduler for early in schedulers.stepped_early(self.trainer)
+        ):
             super().lr_scheduler_step(scheduler, metric)
-
-    def _step_plateau_schedulers(self) -> None:
-        """Lightning steps these after the epoch's checkpoint, so a resume would lose a step."""
-        for config in self.trainer.lr_scheduler_configs:
-            is_due = (self.current_epoch + 1) % config.frequency == 0
-            metric = self.trainer.callback_metrics.get(config.monitor or "")
-            if isinstance(config.scheduler, ReduceLROnPlateau) and is_due and metric is not None:
-                config.scheduler.step(metric)
 
     # Training
 
@@ -262,7 +200,7 @@ class Classifier(LightningModule):
         images, labels = loaders.images_and_labels(batch)
         logits = (self._compiled or self)(images)
         if self._awaits_first_batch:
-            self._learn_from_first_batch(images, logits)
+            adapting.learn_from_first_batch(self, images, logits)
             self._awaits_first_batch = False
         loss = F.cross_entropy(logits, labels, label_smoothing=self.recipe["label_smoothing"])
         self.scores["train"].add(loss, logits, labels)
@@ -272,7 +210,7 @@ class Classifier(LightningModule):
         self._log_scores("train")
         self.log("lr", self.last_rate, sync_dist=True)
         self._stop_if_diverged()
-        self._step_plateau_schedulers()
+        schedulers.step_before_the_checkpoint(self.trainer)
 
     def _stop_if_diverged(self) -> None:
         """Checked once an epoch, before its checkpoint, because a check makes the host wait."""

@@ -9,6 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from prcn.errors import SettingsError
 
+from ..adapting import fit_to_data
 from ..recipe import LAST_SCHEDULED
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class FitToData(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            cast("Classifier", pl_module).fit_to_data()
+            fit_to_data(cast("Classifier", pl_module))
 
 
 class RecipeSchedule(Callback):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import prcn as package
+from prcn.tables import write_csv
 from tests.fixtures import PICTURE_COLOURS, png, write_files
-from tests.running import last, prcn, read_csv, refused, small_fit
+from tests.running import last, prcn, read_csv, refused, small_fit, tiny_fit
 
 
 def test_predict_labels_a_folder_as_python_does(tmp_path, picture_checkpoint, monkeypatch):
@@ -35,6 +36,22 @@ def test_predict_names_a_bad_image_and_keeps_the_rest(tmp_path, picture_checkpoi
     assert "bad.jpg cannot be read" in refused(capsys, *command, f"--input={tmp_path}")
     assert [row["label"] for row in read_csv(tmp_path / "out.csv")] == ["blue sky"]
     assert "no images" in refused(capsys, *command, f"--input={tmp_path / 'missing'}")
+
+
+def test_predict_never_names_a_spare_output(tmp_path, pictures):
+    prcn(*tiny_fit(pictures, tmp_path, "--model.backbone.num_classes=5", epochs=1))
+    checkpoint = torch.load(last(tmp_path))
+    checkpoint["state_dict"]["backbone.layers.5.bias"][[1, 4]] = torch.tensor([50.0, 100.0])
+    torch.save(checkpoint, last(tmp_path))
+    output = tmp_path / "labels.csv"
+    prcn("predict", f"--ckpt_path={last(tmp_path)}", f"--input={pictures}", f"--output={output}")
+    assert {row["label"] for row in read_csv(output)} == {"blue sky"}
+
+
+@pytest.mark.parametrize("text", ["=1", "+1", "-1", "@SUM(1)", " =1", "\t1"])
+def test_text_that_a_spreadsheet_would_run_stays_text(tmp_path, text):
+    write_csv(tmp_path / "table.csv", [{"name": text, "number": -1}])
+    assert read_csv(tmp_path / "table.csv") == [{"name": f"'{text}", "number": "-1"}]
 
 
 def test_data_with_other_classes_is_refused(tmp_path, picture_checkpoint, capsys):

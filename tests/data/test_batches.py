@@ -53,6 +53,13 @@ def test_draws_fill_their_ranges():
     assert shifts.unique().tolist() == [-2, -1, 0, 1, 2] and len(shifts.unique(dim=0)) == 25
 
 
+def test_scales_go_both_ways_and_half_of_the_images_are_mirrored():
+    maps = RandomTransform(scale=0.2, flip=True).draw(2000, generator_for("test"))
+    scales = 1 / maps[:, 1, 1]
+    assert scales.histc(4, 0.8, 1.2).min() > 430 and (scales - 1).abs().max() <= 0.2001
+    assert 900 < (maps[:, 0, 0] < 0).sum() < 1100
+
+
 @pytest.mark.parametrize("change", [{"seed": 1}, {"epoch": 1}, {"rank": 1}])
 def test_training_transformations_follow_seed_epoch_and_rank(change):
     assert torch.equal(images_of(processes=2), images_of(processes=2))

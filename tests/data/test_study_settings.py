@@ -119,3 +119,14 @@ def test_train_size_follows_the_data_seed_and_leaves_the_rest_alone(data_root):
 def test_ranges_are_checked(setting):
     with pytest.raises(ValueError, match=f"data.{next(iter(setting))} must be"):
         MNIST(**setting)
+
+
+def test_the_border_setting_reaches_the_images(file):
+    def has_black(border):
+        return bool((images(file, "test", test_shift=8, border=border) == 0).all(1).any())
+
+    assert has_black("black") and not has_black("edge")
+
+
+def test_the_data_seed_chooses_the_validation_images(file):
+    assert not torch.equal(images(file, "val"), images(file, "val", seed=1))

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from prcn.lightning_modules.backbones import NPTN, ConvNet, DenseNet, PRCNet
+from prcn.lightning_modules.backbones import MNISTPRC, NPTN, ConvNet, DenseNet, DenseNetPRC, PRCNet
+from prcn.ops import PRCConv2d
 
 
 @pytest.mark.parametrize("kind", [ConvNet, NPTN, PRCNet])
@@ -31,3 +32,21 @@ def test_maxout_keeps_the_larger_of_neighbouring_maps():
     maps = convolution(torch.rand(2, 4, 6, 7))
     assert maps.shape[1] == 10
     assert torch.equal(maximum(maps), torch.maximum(maps[:, 0::2], maps[:, 1::2]))
+
+
+@pytest.mark.parametrize("kind", [MNISTPRC, PRCNet, DenseNetPRC])
+@pytest.mark.parametrize("connectome", ["random", "identity"])
+def test_the_ablation_reaches_every_layer(kind, connectome):
+    layers = [m for m in kind(connectome=connectome).modules() if isinstance(m, PRCConv2d)]
+    in_order = {bool((layer.connectome.diff() == 1).all()) for layer in layers}
+    assert in_order == {connectome == "identity"}
+
+
+def test_the_heads_hidden_layers_are_rectified():
+    head, features = ConvNet(widths=[4], hidden=[5]).layers[-3:], torch.randn(6, 4)
+    assert torch.equal(head(features), head[2](head[0](features).clamp(min=0)))
+
+
+def test_the_densenets_transitions_average():
+    pools = [layer for layer in DenseNet().layers if hasattr(layer, "ceil_mode")]
+    assert [pool(torch.tensor([[[1.0, 2.0], [3.0, 6.0]]])).item() for pool in pools] == [3, 3]

@@ -13,10 +13,12 @@ from prcn.lightning_modules.scores import Scores
 
 from prcn import load
 from prcn.cli import COMMANDS
+from prcn.training import TrainingCLI
 from tests.fixtures import ROOT
 from tests.running import (
     assert_same_weights,
     checkpoint_of,
+    column,
     last,
     prcn,
     read_csv,
@@ -121,6 +123,22 @@ def test_the_folder_has_scores_by_class(tmp_path, data_root):
     # The mean over images, though the last batch holds 5 and the others 16.
     loss = torch.nn.functional.cross_entropy(logits, labels).item()
     assert result_of(tmp_path)["test_loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_the_result_sums_up_the_epochs(tmp_path, pictures):
+    prcn(*tiny_fit(pictures, tmp_path, "--data.val_fraction=0.25", epochs=3))
+    result = result_of(tmp_path)
+    assert result["seconds"] == pytest.approx(sum(column(tmp_path, "seconds")))
+    for name in "train_loss", "train_accuracy", "val_loss", "val_accuracy":
+        assert result[name] == column(tmp_path, name)[-1]
+    assert (result["tested_epoch"], result["train_samples"]) == (2, 18)
+    assert result["trainer_settings"] == {"max_epochs": 3, "accelerator": "cpu"}
+
+
+def test_scoring_keeps_the_trainings_precision(tmp_path, pictures, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that it is put back afterwards
+    prcn(*tiny_fit(pictures, tmp_path, "--trainer.precision=bf16-mixed", epochs=1))
+    assert TrainingCLI("test", [f"--ckpt_path={last(tmp_path)}"]).trainer.precision == "bf16-mixed"
 
 
 def test_the_confusion_matrix_has_a_row_for_each_true_class():

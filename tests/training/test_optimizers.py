@@ -10,6 +10,7 @@ from prcn.lightning_modules import Classifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from prcn import load
 from tests import callbacks
 from tests.running import assert_same_weights, column, last, prcn, refused, tiny_fit
 
@@ -117,3 +118,18 @@ def test_a_resume_refuses_what_the_schedulers_state_would_override(tmp_path, pic
     for flag in "--lr_scheduler.gamma=0.9", "--optimizer=SGD", "--model.lr=1":
         resume = "fit", f"--ckpt_path={last(tmp_path)}", "--trainer.max_epochs=2"
         assert "conflicts with the checkpoint" in refused(capsys, *resume, flag)
+
+
+def test_the_trainers_clipping_bounds_a_step(tmp_path, pictures):
+    one_step = (
+        "--trainer.limit_train_batches=1",
+        "--optimizer=SGD",
+        "--trainer.gradient_clip_val=0.01",
+    )
+    weights = []
+    for rate in 0, 1:
+        prcn(
+            *tiny_fit(pictures, tmp_path / str(rate), *one_step, f"--optimizer.lr={rate}", epochs=1)
+        )
+        weights.append(nn.utils.parameters_to_vector(load(last(tmp_path / str(rate))).parameters()))
+    assert (weights[1] - weights[0]).norm().item() == pytest.approx(0.01, rel=1e-3)
