@@ -34,11 +34,13 @@ def _compute(
     bias: Tensor | None,
     connectome: Tensor,
     keep_winners: bool,
+    zeroed: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     shape, backend, channels_last, may_fall_back = settings
     winners = None
     if keep_winners:
-        winners = x.new_empty(FUSED[backend].conv_winner_count(shape), dtype=torch.uint8)
+        allocate = x.new_zeros if zeroed else x.new_empty
+        winners = allocate(FUSED[backend].conv_winner_count(shape), dtype=torch.uint8)
     if shape.batch == 0:
         require_permutation(connectome)
         return _empty(x, shape.out_shape, channels_last), winners
@@ -89,7 +91,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     shape = conv_shape(x, weight, pool_size, outputs, stride, padding, dilation)
     settings = Settings(shape, backend, channels_last, may_fall_back)
-    out, winners = _compute(settings, x, weight, bias, connectome, keep_winners)
+    # An operator's outputs must repeat, and the CPU kernel leaves part of the winners unwritten.
+    zeroed = backend == "cpu"
+    out, winners = _compute(settings, x, weight, bias, connectome, keep_winners, zeroed)
     return out, x.new_empty(0, dtype=torch.uint8) if winners is None else winners
 
 
