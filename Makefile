@@ -41,8 +41,10 @@ gpu-check:
 	PYTHON=$(AT_HAND) bash scripts/gpu_check.sh
 
 bench: .venv/installed
-	$(BIN)/python train.py bench --suite operation steps epoch scaling --rounds 7
-	$(BIN)/python train.py bench --suite sweeps --rounds 3
+	$(BIN)/python train.py bench --against=1a991cb --suite all --rounds 5
+	$(BIN)/python train.py bench --suite operation steps resnet scaling --rounds 5
+	$(BIN)/python train.py bench --suite epoch --rounds 3
+	$(BIN)/python train.py bench --suite sweeps --rounds 2
 
 docs: .venv/installed
 	$(BIN)/python -m scripts.update_docs

@@ -98,8 +98,10 @@ def _labels(labels: np.ndarray, count: int, name: str) -> np.ndarray:
             "Save one-hot labels as their argmax. Several labels for an image are not supported."
         )
     labels = labels.reshape(count)
-    if labels.dtype.kind in "US":
-        return labels.astype(str)
+    if labels.dtype.kind == "S":
+        return np.char.decode(labels, "utf-8", "backslashreplace")
+    if labels.dtype.kind == "U":
+        return labels
     is_real = labels.dtype.kind in "biuf" and np.isfinite(labels).all()
     if not is_real or (labels < 0).any() or (labels != labels.astype(np.int64)).any():
         raise DataError(f"{name} must hold class names, or whole numbers from 0 up.")

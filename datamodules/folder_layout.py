@@ -12,9 +12,9 @@ from .files import files_under, is_litter, leads_back_up
 from .images import is_image
 
 _SPELLINGS = {
-    "train": ("train", "training", "trainset", "trn"),
-    "val": ("val", "valid", "validate", "validation", "valset", "dev", "development", "devset"),
-    "test": ("test", "testing", "tests", "testset", "tst"),
+    "train": ("train", "training", "trn"),
+    "val": ("val", "valid", "validate", "validation", "dev", "development"),
+    "test": ("test", "testing", "tests", "tst"),
     "unclear": ("eval", "evaluation", "holdout", "heldout", "trainval"),
 }
 
@@ -26,8 +26,9 @@ class Layout:
 
 
 def _split_named_by(folder: Path) -> str | None:
-    """`seg_train`, `Train Set` and `train2017` all name the training split."""
+    """`seg_train`, `Train Set`, `traindata` and `train2017` all name the training split."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
+    words = [re.sub(r"(data|dataset|set|images?|imgs?)$", "", word) for word in words]
     named = [split for split, spellings in _SPELLINGS.items() if set(words) & set(spellings)]
     return "unclear" if len(named) > 1 else next(iter(named), None)
 
@@ -152,7 +153,8 @@ def _notes_on(folder: Path, classes: dict[str, list[Path]]) -> list[str]:
         notes.append(
             f"{len(nested):,} of the {len(images):,} images in {folder} come from nested folders, "
             f"such as {nested[0].parent}. Each counts as an image of the class above it. "
-            "Move away any that are not, such as masks."
+            "Move away any that are not, such as masks. If the nested folders are the classes, "
+            "name the folders above them train and test."
         )
     loose = [path for path in folder.iterdir() if is_image(path) and not is_litter(path.name)]
     if loose:

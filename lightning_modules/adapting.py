@@ -64,7 +64,7 @@ def learn_from_first_batch(model: "Classifier", images: Tensor, logits: Tensor) 
     loader, outputs = model.trainer.train_dataloader, logits.shape[1]
     model.image_shape = tuple(images.shape[1:])
     if not model.classes:
-        numbers = [str(number) for number in range(outputs)]
+        numbers = loaders.numbered_classes(outputs)
         model.classes = loaders.class_names(model.data, loader) or numbers
     if not hasattr(model.data, "image_hashes"):
         model.loader_scaling = loaders.loader_scaling(loader, images)

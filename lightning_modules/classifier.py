@@ -22,6 +22,16 @@ from .seen import Record
 Batch = tuple[Tensor, Tensor]
 
 
+def _cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0) -> Tensor:
+    try:
+        return F.cross_entropy(logits, labels, label_smoothing=label_smoothing)
+    except IndexError as error:
+        raise DataError(
+            f"A batch has labels from {int(labels.min())} to {int(labels.max())}, but the backbone "
+            f"has outputs for 0 to {logits.shape[1] - 1}. Renumber them, or raise num_classes."
+        ) from error
+
+
 class Classifier(LightningModule):
     """Maps images with values from 0 to 1 to logits.
 
@@ -49,6 +59,8 @@ class Classifier(LightningModule):
 
     seen: Record | None = None
     data_fingerprint: str | None = None
+    test_images_trained_on = 0  # by the checkpoint that this run started from
+    setup_randomness: dict[str, Any] | None = None  # under which the data was first set up
     loader_scaling: dict[str, Any] | None = None
     has_learned = False  # the weights and the normalisation come from earlier training
     is_loaded = False  # by prcn.load, so `run_config` tells of an earlier training
@@ -95,6 +107,8 @@ class Classifier(LightningModule):
         self._compiled: Callable[[Tensor], Tensor] | None = None
 
     def forward(self, images: Tensor) -> Tensor:
+        if images.dtype == torch.float64:  # as NumPy gives them
+            images = images.to(self.mean.dtype)
         mean, std = self.mean[:, None, None], self.std[:, None, None]
         logits: Tensor = self.backbone((images - mean) / std)
         return logits
@@ -136,8 +150,12 @@ class Classifier(LightningModule):
                 "and `fit --init_from` learns other classes."
             )
 
-    def _require_the_datas_classes(self) -> None:
+    def _require_the_datas_classes(self, data_loaders: Any = None) -> None:
         self.require_classes(loaders.class_names(self.data) or self.classes)
+        if self.classes != loaders.numbered_classes(len(self.classes)):
+            # A torchvision ImageFolder that lacks a class numbers the others differently.
+            for loader in loaders.each_loader(data_loaders):
+                self.require_classes(loaders.class_names(self.data, loader) or self.classes)
 
     def on_fit_start(self) -> None:
         self._require_the_datas_classes()
@@ -170,11 +188,13 @@ class Classifier(LightningModule):
         if all(
             scheduler is not early.scheduler for early in schedulers.stepped_early(self.trainer)
         ):
-            super().lr_scheduler_step(scheduler, metric)
+            with schedulers.refusals_explained(scheduler):
+                super().lr_scheduler_step(scheduler, metric)
 
     # Training
 
     def on_train_start(self) -> None:
+        self._require_the_datas_classes(self.trainer.train_dataloader)
         self._hold_frozen_statistics()
         self._awaits_first_batch = True
         if self.recipe["compile"]:
@@ -202,7 +222,7 @@ class Classifier(LightningModule):
         if self._awaits_first_batch:
             adapting.learn_from_first_batch(self, images, logits)
             self._awaits_first_batch = False
-        loss = F.cross_entropy(logits, labels, label_smoothing=self.recipe["label_smoothing"])
+        loss = _cross_entropy(logits, labels, self.recipe["label_smoothing"])
         self.scores["train"].add(loss, logits, labels)
         return loss
 
@@ -230,7 +250,7 @@ class Classifier(LightningModule):
 
     def _start_evaluation(self, stage: str) -> None:
         self.scores[stage].clear()
-        self._require_the_datas_classes()
+        self._require_the_datas_classes(getattr(self.trainer, f"{stage}_dataloaders"))
         if self.trainer.world_size > 1:  # each has drifted to BatchNorm statistics of its own
             for buffer in self.buffers():
                 torch.distributed.broadcast(buffer, src=0)
@@ -239,7 +259,7 @@ class Classifier(LightningModule):
         images, labels = loaders.images_and_labels(batch)
         if len(labels):  # a process's share of the last batch can be empty
             logits = self(images)
-            self.scores[stage].add(F.cross_entropy(logits, labels), logits, labels)
+            self.scores[stage].add(_cross_entropy(logits, labels), logits, labels)
 
     def _log_scores(self, stage: str) -> None:
         summary = self.scores[stage].summarize(len(self.classes), self.device)

@@ -51,6 +51,8 @@ def store(model: "Classifier", checkpoint: dict[str, Any]) -> None:
         "seen": model.seen,
         "data_fingerprint": model.data_fingerprint,
         "loader_scaling": model.loader_scaling,
+        "setup_randomness": model.setup_randomness if is_from_a_command else None,
+        "test_images_trained_on": model.test_images_trained_on,
     }
     # A data module's save_hyperparameters() may hold any object, and the config has its settings.
     hyperparameters = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
@@ -67,6 +69,8 @@ def restore(model: "Classifier", checkpoint: dict[str, Any]) -> None:
     model.image_shape = tuple(stored["image_shape"])
     model.seen = model.seen or stored.get("seen")  # once set up, it also has the present data
     model.loader_scaling = stored.get("loader_scaling")
+    model.setup_randomness = stored.get("setup_randomness") or model.setup_randomness
+    model.test_images_trained_on = stored.get("test_images_trained_on", 0)
     if model.run_config is None or model.run_config["seed_everything"] is False:
         model.seed = stored["seed"]
     model.take_normalization(checkpoint["state_dict"]["mean"], checkpoint["state_dict"]["std"])

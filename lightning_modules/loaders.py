@@ -44,6 +44,17 @@ def class_names(data: Any, loader: Any = None) -> list[str] | None:
     return None
 
 
+def numbered_classes(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
+
+
+def each_loader(loaders: Any) -> list[Any]:
+    """Lightning takes one loader, or a list or dict of them."""
+    if isinstance(loaders, dict):
+        return list(loaders.values())
+    return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+
+
 def count_classes(data: Any, loader: Iterable[Any]) -> int:
     """Reads every label, if nothing else tells."""
     if names := class_names(data, loader):

@@ -49,7 +49,9 @@ def learning_rate(
     recipe: Recipe, epoch: int, step: int, steps_per_epoch: float, epochs: int
 ) -> float:
     """A function of progress alone, so there is no scheduler state to restore or go stale."""
-    progress = (epoch + (step + 0.5) / steps_per_epoch) / epochs
+    # A loader without a length gets one rate for the whole epoch.
+    within_epoch = (step + 0.5) / steps_per_epoch if math.isfinite(steps_per_epoch) else 0.5
+    progress = (epoch + within_epoch) / epochs
     if recipe["schedule"] == "cosine":
         factor = (1 + math.cos(math.pi * min(progress, 1))) / 2
     else:

@@ -1,10 +1,14 @@
 """Runs a user's learning-rate scheduler."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from prcn.errors import SettingsError
 
 
 def lightning_settings(scheduler: LRScheduler, interval: str, trainer: Trainer) -> dict[str, Any]:
@@ -34,3 +38,17 @@ def step_before_the_checkpoint(trainer: Trainer) -> None:
         metric = trainer.callback_metrics.get(config.monitor or "")
         if is_due and metric is not None:
             config.scheduler.step(metric)
+
+
+@contextmanager
+def refusals_explained(scheduler: LRScheduler) -> Iterator[None]:
+    """Such as OneCycleLR's, when it is stepped past its `total_steps`."""
+    try:
+        yield
+    except ValueError as error:
+        if not type(scheduler).__module__.startswith("torch."):
+            raise  # the user's own code, whose traceback they need
+        raise SettingsError(
+            f"{type(scheduler).__name__} does not fit the length of the run: {error} "
+            "Change its settings, or --lr_scheduler_interval."
+        ) from error

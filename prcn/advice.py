@@ -34,3 +34,13 @@ def needless_advice_hidden() -> Iterator[None]:
             yield
     finally:
         logger.removeFilter(_is_not_an_advert)
+
+
+@contextmanager
+def messages_hidden() -> Iterator[None]:
+    """Building a Trainer that is only looked at would log its devices and its seed."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

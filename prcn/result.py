@@ -98,6 +98,7 @@ def describe_run(
     """`tested` is the row of the epoch that was tested, if that was chosen by validation."""
     trainer, backbone = model.trainer, model.backbone
     device = trainer.strategy.root_device
+    most_epochs = model.run_config["trainer"]["max_epochs"] if model.run_config else len(history)
     result: dict[str, Any] = {"format_version": FORMAT_VERSION}
     result |= {f"test_{name}": value for name, value in model.scores["test"].summary.items()}
     result |= _epoch_scores(history, tested)
@@ -107,7 +108,7 @@ def describe_run(
         "multiply_adds": _if_measurable(lambda: count_multiply_adds(backbone, model.image_shape)),
         "backend": backend_in_use(backbone, device),
         "seed": model.seed,
-        "epochs": min(len(history), trainer.max_epochs or 0),  # SWA adds a pass for BatchNorm alone
+        "epochs": min(len(history), most_epochs),  # SWA adds a pass for BatchNorm alone
         "seconds": round(sum(row["seconds"] for row in history), 3),
         "processes": trainer.world_size,
         "hardware": hardware(device),

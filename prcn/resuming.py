@@ -61,6 +61,14 @@ def require_training_state(path: str, checkpoint: dict[str, Any]) -> None:
         )
 
 
+def has_only_its_test_left(checkpoint: dict[str, Any], config: dict[str, Any]) -> bool:
+    """True if training ended, by whatever rule, and no flag now asks for more."""
+    then, now = checkpoint[KEY]["config"]["trainer"], config["trainer"]
+    limits = "max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "callbacks"
+    has_ended = checkpoint[KEY].get("training_ended", False)
+    return has_ended and all(then.get(name) == now.get(name) for name in limits)
+
+
 def folder_to_resume(path: str, checkpoint: dict[str, Any], max_epochs: int) -> Path | None:
     """The checkpoint's own run, unless that is finished and more epochs must go in a new folder."""
     folder = folder_of(path)

@@ -3,6 +3,7 @@
 Usage: python run_extending.py PAGE. It uses the prcn that is installed beside that Python.
 """
 
+import importlib
 import re
 import shlex
 import subprocess
@@ -35,6 +36,7 @@ def run_page(
                 run_command([*words, "--trainer.max_epochs=1"] if words[0] == "fit" else words)
         elif file := re.match(r"# (\w+\.py)\n", block):
             Path(file[1]).write_text(block, encoding="utf-8")
+            importlib.invalidate_caches()  # or a command run in this process may not find it
         else:
             run_code(block)
 

@@ -39,6 +39,12 @@ class Fault(Callback):
             model.mean += 1000
 
 
+class StopsTheTest(Callback):
+    def on_test_start(self, trainer, model):
+        if os.environ.get("FAULT") == "test":
+            raise SystemExit(1)
+
+
 class RecordRanks(Callback):
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
         if trainer.global_step == 1:

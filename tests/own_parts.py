@@ -18,6 +18,7 @@ class WithoutTest(LightningDataModule):
         self.save_hyperparameters()
 
     def setup(self, stage):
+        assert self.trainer.world_size == 1
         labels = torch.arange(48, dtype=torch.int32) % 4
         shape = self.hparams.channels, self.hparams.height, self.hparams.width
         noise = torch.rand(48, *shape, generator=torch.Generator().manual_seed(0))
@@ -36,19 +37,36 @@ class Plain(WithoutTest):
         return DataLoader(self.test, batch_size=8)
 
     def test_dataloader(self):
-        return DataLoader(self.test, batch_size=8)
+        return [DataLoader(self.test, batch_size=8)]
+
+
+class Streamed(WithoutTest):
+    """Has no length, and gives float64."""
+
+    def train_dataloader(self):
+        return Stream([(images.double(), labels) for images, labels in super().train_dataloader()])
+
+
+class Stream:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
 
 
 class Normalizing(LightningDataModule):
-    def __init__(self, root: str):
+    def __init__(self, root: str, test_root: str | None = None):
         super().__init__()
         steps = transforms.Resize((8, 8)), transforms.ToTensor(), transforms.Normalize(0.5, 0.1)
         self.images = datasets.ImageFolder(root, transforms.Compose(steps))
+        self.test_images = datasets.ImageFolder(test_root or root, transforms.Compose(steps))
 
     def train_dataloader(self):
         return DataLoader(self.images, batch_size=10, shuffle=True)
 
-    test_dataloader = train_dataloader
+    def test_dataloader(self):
+        return DataLoader(self.test_images, batch_size=10)
 
 
 class Wider(PRCNet):

@@ -1,14 +1,13 @@
 """The callbacks that a Classifier brings to any Trainer."""
 
-import random
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
 
 from prcn.errors import SettingsError
 
+from .. import randomness
 from ..adapting import fit_to_data
 from ..recipe import LAST_SCHEDULED
 
@@ -66,34 +65,19 @@ class RandomState(Callback):
     """Keeps the generators' states in the checkpoint, so that dropout and shuffling resume."""
 
     def __init__(self) -> None:
-        self._by_rank: list[dict[str, Any]] = []
+        self._by_rank: list[randomness.State] = []
         self._is_restored = False
 
     def _collect(self, trainer: Trainer) -> None:
-        device = trainer.strategy.root_device
-        numpy_state: Any = np.random.get_state()
-        own = {
-            "torch": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-            "python": random.getstate(),
-            "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
-        }
+        own = randomness.capture(trainer.strategy.root_device)
         self._by_rank = [own] * trainer.world_size
         if trainer.world_size > 1:
             torch.distributed.all_gather_object(self._by_rank, own)
 
-    def _restore(self, trainer: Trainer) -> None:
-        device = trainer.strategy.root_device
-        own = self._by_rank[trainer.global_rank % len(self._by_rank)]
-        torch.set_rng_state(own["torch"])
-        if device.type == "cuda" and own["cuda"] is not None:
-            torch.cuda.set_rng_state(own["cuda"], device)
-        random.setstate(own["python"])
-        np.random.set_state(own["numpy"])
-
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_restored and self._by_rank:
-            self._restore(trainer)
+            own = self._by_rank[trainer.global_rank % len(self._by_rank)]
+            randomness.restore(own, trainer.strategy.root_device)
         self._is_restored = False
         self._collect(trainer)
 

@@ -5,7 +5,6 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from filelock import FileLock, Timeout
 from lightning import LightningModule, Trainer
@@ -16,7 +15,7 @@ from prcn.run_files import BEST, CHECKPOINTS, CONFIG, LAST, METRICS, RESULT, fol
 from prcn.tables import write_csv
 from prcn.writing import write_text
 
-from ..checkpoints import read_checkpoint, write_checkpoint
+from ..checkpoints import KEY, read_checkpoint, write_checkpoint
 from ..classifier import Classifier
 
 Row = dict[str, float]
@@ -169,11 +168,10 @@ class RunFolder(Checkpoint):
         """Callbacks such as SWA change the weights at the very end, and those are tested."""
         if trainer.is_global_zero:
             checkpoint = read_checkpoint(self._file(LAST))
-            saved, final = checkpoint["state_dict"], pl_module.state_dict()
-            tensors = {name: x.cpu() for name, x in final.items() if isinstance(x, torch.Tensor)}
-            if any(name in saved and not x.equal(saved[name]) for name, x in tensors.items()):
-                checkpoint["state_dict"].update({n: x for n, x in tensors.items() if n in saved})
-                write_checkpoint(checkpoint, self._file(LAST))
+            saved = checkpoint["state_dict"]
+            saved.update({name: x for name, x in pl_module.state_dict().items() if name in saved})
+            checkpoint[KEY]["training_ended"] = True
+            write_checkpoint(checkpoint, self._file(LAST))
 
     def _save(self, trainer: Trainer, name: str) -> None:
         trainer.save_checkpoint(self._file(name), weights_only=False)  # with the optimiser's state

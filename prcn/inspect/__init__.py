@@ -1,5 +1,6 @@
 """inspect: measures and draws the invariance that checkpoints have learned."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..tables import write_csv
 from ..trained import default_device, load
 from ..training import TrainingCLI
 from ..training.data_checks import note
+from ..training.running import split_as_in_training
 from . import draw, measure
 
 _FEATURE_SAMPLES = 128  # images for the per-layer measures, which expand every map
@@ -46,7 +48,7 @@ def _test_images(data: Any, samples: int, device: torch.device) -> tuple[Tensor,
     data.setup("test" if stage == "test" else "fit")
     images: list[Tensor] = []
     labels: list[Tensor] = []
-    for batch in getattr(data, f"{stage}_dataloader")():
+    for batch in chain.from_iterable(loaders.each_loader(getattr(data, f"{stage}_dataloader")())):
         some_images, some_labels = loaders.images_and_labels(batch)
         images += some_images.float()
         labels += loaders.class_numbers(some_labels)
@@ -65,6 +67,8 @@ def _subject(checkpoint: str, name: str, data_flags: list[str], samples: int) ->
     # As `test` builds it, so that a data module that splits at random splits alike.
     as_in_test = TrainingCLI("test", [f"--ckpt_path={checkpoint}", *data_flags])
     data = as_in_test.datamodule
+    data.trainer = as_in_test.trainer
+    split_as_in_training(as_in_test.model, data)
     data.prepare_data()
     trained = dict.fromkeys(measure.TRANSFORMATIONS, 0.0)
     if isinstance(data, ImageDataModule):

@@ -5,14 +5,12 @@ The same arguments mean another run once a config that they name, or the data, h
 
 import contextlib
 import io
-import logging
-import os
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..advice import messages_hidden
 from ..agent_arguments import plain_flags
 from ..arguments import find_config
 from ..errors import SettingsError
@@ -37,20 +35,6 @@ _APPLIED_AFTER_LOADING = {
 }
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Building a run prints its devices, and sets variables that the points would inherit."""
-    environment = dict(os.environ)
-    logging.disable(logging.WARNING)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
-        os.environ.clear()
-        os.environ.update(environment)
-
-
 def _build(arguments: list[str]) -> tuple[dict[str, Any], Any]:
     """The settings that `fit` would run with, and its data module."""
     from ..training import TrainingCLI  # slow to import, and a new sweep never needs it
@@ -70,7 +54,7 @@ class StalenessCheck:
         if not (folder / CONFIG).exists():
             return f"its {CONFIG} is gone" if (folder / RESULT).exists() else None
         try:
-            with _quietly():
+            with messages_hidden(), contextlib.redirect_stdout(io.StringIO()):
                 return self._compare(point, folder)
         except Exception as error:
             if not getattr(error, "user_can_fix", False):

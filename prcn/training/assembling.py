@@ -108,6 +108,7 @@ class TrainingCLI(LightningCLI):
         """The data comes first, because it tells the backbone its channels and classes."""
         config = resolved_config(self.parser, self.config)
         self.messages: list[str] = []
+        self._started_from: TrainedOn | None = None
         self.datamodule = build(LightningDataModule, config["data"])
         sizes = self._settle_data_settings(config)
         if self.checkpoint is not None:
@@ -146,6 +147,7 @@ class TrainingCLI(LightningCLI):
         elif init_from:
             assert sizes is not None
             source = read_checkpoint(init_from)
+            self._started_from = TrainedOn(init_from, source, config["data"])
             self.messages.append(fine_tuning.take_weights(model, source, init_from, sizes.classes))
             if len(model.mean) not in (1, sizes.channels):
                 model.take_normalization(model.mean.mean(0, True), model.std.mean(0, True))
@@ -171,7 +173,7 @@ class TrainingCLI(LightningCLI):
         self.trained_on = None
         if self.checkpoint is not None and not self.config.allow_changed_data:
             self.trained_on = TrainedOn(self.config.ckpt_path, self.checkpoint, config["data"])
-        callbacks: list[Callback] = [DataChecks(self.command, self.trained_on)]
+        callbacks: list[Callback] = [DataChecks(self.command, self.trained_on, self._started_from)]
         if config["wandb"]:
             callbacks.append(self.wandb)
 
@@ -191,12 +193,18 @@ class TrainingCLI(LightningCLI):
             if name == "max_epochs" or value != self.parser.get_default(f"trainer.{name}")
         }
 
+    def _final_weights(self) -> dict[str, Any] | None:
+        checkpoint, config = self.checkpoint, self.model.run_config or {}
+        if checkpoint is None or not resuming.has_only_its_test_left(checkpoint, config):
+            return None
+        return dict(checkpoint["state_dict"])
+
     def execute(self) -> None:
         if self.trainer.is_global_zero:
             for message in self.messages:
                 print(message, flush=True)
         run = Run(self.trainer, self.model, self.datamodule, self.folder, self.wandb)
         if self.command == "fit":
-            run.fit(self.config.ckpt_path, self.changed_trainer_settings())
+            run.fit(self.config.ckpt_path, self.changed_trainer_settings(), self._final_weights())
         else:
             run.score(self.command, self.config.ckpt_path)

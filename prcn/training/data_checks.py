@@ -98,6 +98,14 @@ class TrainedOn:
         recorded = json.loads((folder / RESULT).read_bytes()).get("data_fingerprint")
         return self.settings == self.stored_settings and recorded not in (None, data.fingerprint())
 
+    def test_images_trained_on(self, data: ImageDataModule) -> int | None:
+        """For a run that starts from the checkpoint. None if there is no way to tell."""
+        try:
+            then = self._hashes_then(data)
+        except DataError:
+            return None
+        return seen.leaks(then, self._hashes_now(data), "test") if then else None
+
     def check(self, data: Any, parts: tuple[str, ...], resuming: bool = False) -> list[str]:
         """Raises if the sets `parts` hold images that were trained on. Returns notes otherwise."""
         if not isinstance(data, ImageDataModule) or not (then := self._hashes_then(data)):
@@ -127,9 +135,23 @@ class TrainedOn:
 class DataChecks(Callback):
     """Runs once the data is set up, and before the run's folder is written to."""
 
-    def __init__(self, command: str, trained_on: TrainedOn | None) -> None:
-        self._command, self._trained_on = command, trained_on
+    def __init__(
+        self, command: str, trained_on: TrainedOn | None, started_from: TrainedOn | None
+    ) -> None:
+        self._command = command
+        self._trained_on = trained_on  # --ckpt_path
+        self._started_from = started_from  # --init_from
         self._is_done = False
+
+    def _notes_on_the_start(self, model: Classifier, data: ImageDataModule) -> list[str]:
+        if self._started_from is None:
+            return []
+        path, count = self._started_from.path, self._started_from.test_images_trained_on(data)
+        if count is None:
+            return [f"{path} does not record its training images. None should be in this test set."]
+        model.test_images_trained_on = count
+        leak = f"{path} was trained on {count:,} of these test images, so the score will be high."
+        return [leak] if count else []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         assert isinstance(pl_module, Classifier)
@@ -138,7 +160,7 @@ class DataChecks(Callback):
             return
         self._is_done = True
         pl_module.require_classes(list(map(str, data.classes)))
-        notes = []
+        notes = self._notes_on_the_start(pl_module, data)
         if self._trained_on is not None:
             parts = {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}[self._command]
             notes += self._trained_on.check(data, parts, resuming=self._command == "fit")

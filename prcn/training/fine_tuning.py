@@ -13,6 +13,7 @@ from prcn.ops.connectome_bits import with_connectome_bits
 from ..errors import CheckpointError
 
 _PREFIX = "backbone."
+_FROZEN = ". It is also frozen, so it stays random: take it out of --model.freeze"
 
 
 def starting_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -89,6 +90,10 @@ def take_weights(
             f"No layer of {path} fits {type(model.backbone).__name__}. Use the backbone that it "
             "was trained with: leave --config out, and the checkpoint's own settings serve."
         )
+    for name, parameter in model.backbone.named_parameters():
+        module = name.rpartition(".")[0]
+        if module in left and not parameter.requires_grad and _FROZEN not in left[module]:
+            left[module] += _FROZEN
     model.backbone.load_state_dict(taken, strict=False)
     model.take_normalization(state["mean"], state["std"])
     model.seen, model.has_learned = checkpoint[KEY].get("seen"), True

@@ -13,10 +13,9 @@ from typing import Any
 from lightning import LightningDataModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from prcn.datamodules import ImageDataModule
-from prcn.lightning_modules import Classifier, seen
+from prcn.lightning_modules import Classifier, randomness
 from prcn.lightning_modules.callbacks.run_folder import RunFolder, best_row
 from prcn.lightning_modules.callbacks.wandb_logging import WandbLogging
 from prcn.lightning_modules.checkpoints import read_checkpoint
@@ -29,6 +28,15 @@ from ..tables import write_csv
 from ..writing import replacing, write_text
 from . import slurm
 from .data_checks import note
+
+
+def split_as_in_training(model: Classifier, data: LightningDataModule) -> None:
+    """A user's data module may split at random in `setup`, which runs again for each stage."""
+    if isinstance(data, ImageDataModule):
+        return
+    if model.setup_randomness is None:
+        model.setup_randomness = randomness.capture()
+    randomness.restore(model.setup_randomness)
 
 
 @dataclass
@@ -57,15 +65,24 @@ class Run:
         if self.result is None and path and (path / LAST).exists() and self.trainer.is_global_zero:
             print(f"\nStopped. Resume with: fit --ckpt_path={path / LAST}", file=sys.stderr)
 
-    def fit(self, ckpt_path: str | None, trainer_settings: dict[str, Any]) -> None:
+    def fit(
+        self,
+        ckpt_path: str | None,
+        trainer_settings: dict[str, Any],
+        final_weights: dict[str, Any] | None = None,
+    ) -> None:
+        """`final_weights` are those of a run that was stopped after its training had ended."""
         if self.folder is not None:
             self.folder.refuse_if_taken()  # before a logger writes there
         slurm.refuse_stray_checkpoints(self.trainer)
-        seen_before = None if ckpt_path else self.model.seen
         with self._watched():
-            # A user's data module may split at random, and must split alike when set up to test.
-            with isolate_rng(include_cuda=False):
-                self.trainer.fit(self.model, self.data, ckpt_path=ckpt_path)
+            if final_weights is not None:
+                self.trainer.limit_train_batches = 0  # `fit` then only restores the run
+            split_as_in_training(self.model, self.data)
+            self.trainer.fit(self.model, self.data, ckpt_path=ckpt_path)
+            if final_weights is not None:
+                self.model.load_state_dict(final_weights)
+            split_as_in_training(self.model, self.data)
             tested = self._take_weights_to_test()
             if is_overridden("test_dataloader", self.data, LightningDataModule):
                 self.trainer.test(self.model, self.data, verbose=False)
@@ -76,7 +93,7 @@ class Run:
             if self.trainer.is_global_zero and self.folder is not None and self.folder.path:
                 result = describe_run(self.model, self.folder.history, tested)
                 result["trainer_settings"] = trainer_settings
-                result |= self._about_the_data(seen_before)
+                result |= self._about_the_data()
                 self._write_outcome(self.folder.path, result)
             self.result = result
 
@@ -97,18 +114,15 @@ class Run:
         self.model.load_state_dict(weights)
         return best_row(self.folder.history)
 
-    def _about_the_data(self, seen_before: seen.Record | None) -> dict[str, Any]:
+    def _about_the_data(self) -> dict[str, Any]:
         if not isinstance(self.data, ImageDataModule):
             return {}
         facts: dict[str, Any] = {"data_fingerprint": self.model.data_fingerprint}
         facts["train_samples"] = len(self.data.sets["train"].labels)
         if self.data.is_jpeg_copy():
             facts["jpeg_copy"] = True
-        if seen_before and (leaked := seen.leaks(seen_before, self.model.seen or {}, "test")):
-            facts["test_images_trained_on"] = leaked
-            note(
-                f"--init_from was trained on {leaked:,} of these test images, so the score is high."
-            )
+        if self.model.test_images_trained_on:
+            facts["test_images_trained_on"] = self.model.test_images_trained_on
         return facts
 
     def _write_outcome(self, path: Path, result: dict[str, Any]) -> None:
@@ -128,6 +142,7 @@ class Run:
             raise SettingsError(f"`{command}` needs a data module that has a {stage}_dataloader.")
         evaluate = self.trainer.test if command == "test" else self.trainer.validate
         with self._watched():
+            split_as_in_training(self.model, self.data)
             evaluate(self.model, self.data, ckpt_path=ckpt_path, verbose=False)
             self._require_finite(stage)
             if self.trainer.is_global_zero:

@@ -13,7 +13,7 @@ from prcn.lightning_modules.checkpoints import AtomicCheckpointIO
 
 from ..errors import SettingsError
 from ..run_files import CALLBACK_CHECKPOINTS
-from .users_parts import NEED_A_LOGGER, MonitorChecks, as_list, build_part
+from .users_parts import NEED_A_LOGGER, EarlyChecks, as_list, build_part
 
 _STEPS_PER_REDRAW = 20
 
@@ -39,7 +39,7 @@ def build_trainer(
         )
     users = [build_part(Callback, part) for part in as_list(config["trainer"]["callbacks"])]
     callbacks = [*users, *_progress(settings, users)]
-    callbacks += [MonitorChecks(users, config.get("test_weights") == "best"), *own_callbacks]
+    callbacks += [EarlyChecks(users, config.get("test_weights") == "best"), *own_callbacks]
 
     logger = config["trainer"]["logger"]
     if isinstance(logger, dict | list):

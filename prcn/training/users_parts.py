@@ -12,6 +12,7 @@ from prcn.lightning_modules import Classifier
 
 from ..building import build
 from ..errors import SettingsError
+from .data_checks import note
 
 _FINDS_A_SETTING = (
     "it changes a setting that the run's config.yaml records. Sweep over --{} instead"
@@ -58,8 +59,8 @@ def _is_lightnings_or_ours(callback: Callback) -> bool:
     return type(callback).__module__.startswith(("lightning.", "prcn.lightning_modules.callbacks"))
 
 
-class MonitorChecks(Callback):
-    """Lightning finds that a metric is missing only once an epoch has been trained."""
+class EarlyChecks(Callback):
+    """Finds before training what would go wrong later, such as a metric that is never logged."""
 
     def __init__(self, users_callbacks: list[Callback], tests_best: bool) -> None:
         self._users_callbacks, self._tests_best = users_callbacks, tests_best
@@ -87,11 +88,19 @@ class MonitorChecks(Callback):
         if self._tests_best:
             self._require(trainer, pl_module, "--test_weights=best", "val_accuracy")
         for callback in self._users_callbacks:
+            if isinstance(callback, callbacks.ModelPruning) and self._tests_best:
+                raise SettingsError(
+                    "ModelPruning prunes after each validation, so no checkpoint holds the weights "
+                    "of the best epoch. Use --test_weights=last."
+                )
             is_watcher = isinstance(callback, callbacks.EarlyStopping | callbacks.ModelCheckpoint)
             if is_watcher and (metric := vars(callback)["monitor"]):
                 self._require(trainer, pl_module, type(callback).__name__, metric)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        prunes = any(isinstance(own, callbacks.ModelPruning) for own in self._users_callbacks)
+        if prunes and trainer.ckpt_path and trainer.is_global_zero:
+            note("ModelPruning saves no masks, so this run will prune less than an unbroken one.")
         for config in trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, ReduceLROnPlateau) and config.monitor:
                 self._require(trainer, pl_module, "ReduceLROnPlateau", config.monitor)

@@ -27,6 +27,7 @@ def write_splits(root, *names):
     [
         (["seg_train", "seg_test"], {"train": 6, "test": 9}),
         (["seg_train/seg_train", "seg_test/seg_test"], {"train": 6, "test": 9}),
+        (["traindata", "testimages"], {"train": 6, "test": 9}),
         (["train", "dev", "test"], {"train": 6, "val": 9, "test": 12}),
         (["Training Set", "TestData", "val2017"], {"train": 6, "test": 9, "val": 12}),
         (["training_set"], {"train": 3, "test": 3}),

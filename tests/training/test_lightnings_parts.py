@@ -148,6 +148,31 @@ def test_what_would_fail_later_is_refused_before_the_first_epoch(
     assert not (tmp_path / "run" / "metrics.csv").exists()
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        flag("EMAWeightAveraging", decay=0.9),
+        flag("EarlyStopping", monitor="val_loss", patience=1, min_delta=9.0),
+        flag("StochasticWeightAveraging", swa_lrs=0.05, swa_epoch_start=1),
+    ],
+    ids=["EMA", "EarlyStopping", "SWA"],
+)
+def test_a_run_stopped_in_its_test_resumes_to_the_same_result(tmp_path, fit, monkeypatch, part):
+    arguments = fit(part, callbacks.flag("StopsTheTest"), epochs=4)
+    prcn(*arguments, "--run_dir=whole")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setenv("FAULT", "test")
+        prcn(*arguments)
+    prcn("fit", f"--ckpt_path={last(tmp_path / 'run')}")
+    whole, resumed = (result_of(tmp_path / name) | {"seconds": 0} for name in ("whole", "run"))
+    assert resumed == whole
+
+
+def test_pruning_has_no_best_epoch(fit, capsys):
+    pruning = flag("ModelPruning", **WORKING["ModelPruning"])
+    assert "ModelPruning prunes after" in refused(capsys, *fit(pruning, "--test_weights=best"))
+
+
 def test_a_bug_keeps_its_traceback(fit, monkeypatch):
     monkeypatch.setenv("FAULT", "bug:0:0")
     with pytest.raises(ValueError, match="a bug in a callback"):

@@ -113,6 +113,12 @@ def test_settings_that_cannot_work(tmp_path, pictures, capsys, flags, message):
     assert not last(tmp_path).exists()
 
 
+def test_a_scheduler_that_runs_out_is_named(tmp_path, pictures, capsys):
+    flags = "--lr_scheduler=OneCycleLR", "--lr_scheduler.max_lr=0.1", "--lr_scheduler.total_steps=4"
+    fit = tiny_fit(pictures, tmp_path, *flags, "--lr_scheduler_interval=step")
+    assert "OneCycleLR does not fit the length of the run" in refused(capsys, *fit)
+
+
 def test_a_resume_refuses_what_the_schedulers_state_would_override(tmp_path, pictures, capsys):
     prcn(*tiny_fit(pictures, tmp_path, *STEP, epochs=1))
     for flag in "--lr_scheduler.gamma=0.9", "--optimizer=SGD", "--model.lr=1":

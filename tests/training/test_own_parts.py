@@ -1,6 +1,7 @@
 """A user's own data modules, networks and LightningModules."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -67,6 +68,32 @@ def test_dropout_and_a_shuffling_loader_resume_exactly(tmp_path, monkeypatch, pl
         prcn(*own_fit(stopped, "Plain", callbacks.flag("Fault"), epochs=3))
     prcn("fit", f"--ckpt_path={last(stopped)}")
     assert_same_weights(stopped, whole)
+
+
+def test_a_random_split_repeats_whatever_the_seed(tmp_path):
+    own_parts.Plain.splits.clear()
+    prcn(*own_fit(tmp_path, "Plain", "--seed_everything=false", epochs=1))
+    prcn("test", f"--ckpt_path={last(tmp_path)}")
+    prcn("test", f"--ckpt_path={last(tmp_path)}", "--seed_everything=1")
+    _probe, trained, *later = own_parts.Plain.splits
+    assert later == [trained] * 3
+
+
+def test_a_loader_without_a_length_trains_through_its_warmup(tmp_path):
+    prcn(*own_fit(tmp_path, "Streamed", "--model.warmup=0.5", "--model.lr_drops=[]"))
+    assert [float(row["lr"]) for row in read_csv(tmp_path / "metrics.csv")] == [0.05, 0.1]
+
+
+def test_a_test_set_that_numbers_its_classes_otherwise_is_refused(tmp_path, pictures, capsys):
+    fewer = shutil.copytree(pictures, tmp_path / "fewer", ignore=shutil.ignore_patterns("blue*"))
+    flags = f"--data.root={pictures}", f"--data.test_root={fewer}"
+    fit = own_fit(tmp_path / "run", "Normalizing", *flags, epochs=1)
+    assert "trained on the classes" in refused(capsys, *fit)
+
+
+def test_labels_that_have_no_output_are_named(tmp_path, capsys):
+    sizes = "--model.backbone.in_channels=3", "--model.backbone.num_classes=2"
+    assert "has outputs for 0 to 1" in refused(capsys, *own_fit(tmp_path, "Plain", *sizes))
 
 
 def test_a_data_module_without_a_test_set_finishes(tmp_path, capsys):
@@ -155,3 +182,19 @@ def test_a_network_that_does_not_fit_the_data_is_named(tmp_path, pictures, capsy
     assert "num_classes is 2" in refused(capsys, *fit, "--model.backbone.num_classes=2")
     assert "in_channels is 1" in refused(capsys, *fit, "--model.backbone.in_channels=1")
     assert "takes grey images" in refused(capsys, *fit, "--model.backbone=MNISTConvNet")
+
+
+def test_our_data_follows_the_classifiers_seed(data_root):
+    class Recording(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.labels = batch[1].tolist()
+            return super().training_step(batch, batch_idx)
+
+    def order(seed):
+        torch.manual_seed(seed)
+        model = Recording(AsInTheRelease())
+        torch.manual_seed(99)  # too late to count
+        Trainer(max_epochs=1, accelerator="cpu", **QUIET).fit(model, MNIST(data_root))
+        return model.labels
+
+    assert order(1) == order(1) != order(2)
