@@ -1,7 +1,7 @@
 """A PRC layer with its mix and pooling network as one step of autograd, on the CPU kernels.
 
 In a small network, the Python around each kernel takes as long as the kernel. So this shortcut
-checks the sizes once for each shape, and keeps all that lies between the kernels in one buffer.
+checks the sizes once for each shape, and passes plain memory from one kernel to the next.
 It follows the rule of shortcuts.py, and gives the same values as the layer's parts.
 """
 
@@ -21,8 +21,6 @@ from .shapes import ConvShape, conv_shape, geometry_of, output_count
 from .shortcuts import LIBRARY, can_bypass, channels_last, is_plain, is_plain_call
 from .thin_conv import PoolingNetwork, ThinConv2d, pointwise_kernel_suits
 
-_CACHE_LINE = 64
-
 # The parameters come in threes: a weight, its bias, and the slope of a PReLU before it. The first
 # three are the filters'. Each later three are a *stage*: a 1×1 convolution.
 Parameters = tuple[Tensor | None, ...]
@@ -30,20 +28,17 @@ Parameters = tuple[Tensor | None, ...]
 
 class _Stage(NamedTuple):
     sizes: bytes
-    input_at: int  # in the buffer
     input_bytes: int
 
 
 class _Plan(NamedTuple):
-    """The buffer holds the connectome's indices, the input of each stage, and the winners."""
-
     shape: ConvShape
     conv_sizes: bytes
     bits_sizes: bytes
     units_layout: bytes  # an `Images` struct without its address
     stages: tuple[_Stage, ...]
     out_shape: tuple[int, int, int, int]
-    winners_at: int
+    index_bytes: int
     winner_bytes: int
 
 
@@ -140,15 +135,14 @@ def _plan(
     height, width = shape.out_size
     pixels = shape.batch * height * width
     units_layout = integers(height, width, height * width * channels, 1, width * channels, channels)
-    stages, used = [], _in_whole_lines(8 * maps)
+    stages = []
     for weight, bias in zip(parameters[3::3], parameters[4::3], strict=True):
         if weight is None or weight[1:] != (channels, 1, 1) or bias not in (None, weight[:1]):
             return None
         if not pointwise_kernel_suits(channels, weight[0]):
             return None
         stage_sizes = integers(pixels, channels, weight[0], threads)
-        stages.append(_Stage(stage_sizes, input_at=used, input_bytes=4 * pixels * channels))
-        used += _in_whole_lines(4 * pixels * channels)
+        stages.append(_Stage(stage_sizes, input_bytes=4 * pixels * channels))
         channels = weight[0]
     return _Plan(
         shape=shape,
@@ -157,13 +151,13 @@ def _plan(
         units_layout=units_layout,
         stages=tuple(stages),
         out_shape=(shape.batch, channels, height, width),
-        winners_at=used,
+        index_bytes=8 * maps,
         winner_bytes=cpu.winner_bytes(shape),
     )
 
 
-def _in_whole_lines(size: int) -> int:
-    return -(-size // _CACHE_LINE) * _CACHE_LINE
+def _new_bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
 
 
 def _addresses(tensors: Any) -> list[int | None]:
@@ -172,18 +166,18 @@ def _addresses(tensors: Any) -> list[int | None]:
 
 def _forward(
     plan: _Plan, bits: Tensor, x: Tensor, parameters: Parameters, keep_winners: bool
-) -> tuple[Tensor, Tensor]:
-    """The output and the buffer."""
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The output; the connectome's indices followed by the winners; and each stage's input."""
     winner_bytes = plan.winner_bytes if keep_winners else 0
-    buffer = torch.empty(plan.winners_at + winner_bytes, dtype=torch.uint8, device="cpu")
+    wiring = _new_bytes(plan.index_bytes + winner_bytes)
+    inputs = [_new_bytes(stage.input_bytes) for stage in plan.stages]
     out = torch.empty(
         plan.out_shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last
     )
-    start, addresses = buffer.data_ptr(), _addresses(parameters)
-    # What each kernel writes, the next one reads.
-    results = [start + stage.input_at for stage in plan.stages] + [out.data_ptr()]
+    indices, addresses = wiring.data_ptr(), _addresses(parameters)
+    results = [tensor.data_ptr() for tensor in (*inputs, out)]  # each is the next kernel's input
 
-    call_with_addresses(cpu.LIBRARY, "decode_connectome", plan.bits_sizes, bits.data_ptr(), start)
+    call_with_addresses(cpu.LIBRARY, "decode_connectome", plan.bits_sizes, bits.data_ptr(), indices)
     call_with_addresses(
         cpu.LIBRARY,
         "conv_forward",
@@ -191,17 +185,16 @@ def _forward(
         images(x),
         addresses[0],
         addresses[1],
-        start,
+        indices,
         integers(results[0]) + plan.units_layout,
-        start + plan.winners_at if keep_winners else None,
-        integers(winner_bytes),
+        indices + plan.index_bytes if keep_winners else None,
     )
     for i, stage in enumerate(plan.stages):
         own = addresses[3 * i + 3 : 3 * i + 6]
         call_with_addresses(
             LIBRARY, "pointwise_forward", stage.sizes, results[i], *own, results[i + 1]
         )
-    return out, buffer
+    return out, wiring, inputs
 
 
 def _in_torch(shape: ConvShape, indices: Tensor, x: Tensor, *parameters: Any) -> Tensor:
@@ -219,51 +212,53 @@ class _WholeLayer(torch.autograd.Function):
     def forward(
         ctx: Any, plan: _Plan, bits: Tensor, x: Tensor, *parameters: Tensor | None
     ) -> Tensor:
-        out, buffer = _forward(plan, bits, x, parameters, keep_winners=True)
+        out, wiring, inputs = _forward(plan, bits, x, parameters, keep_winners=True)
         ctx.plan = plan
-        ctx.save_for_backward(buffer, x, *parameters)
+        ctx.save_for_backward(wiring, x, *parameters, *inputs)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan: _Plan = ctx.plan
-        buffer, x, *parameters = ctx.saved_tensors
-        buffer = buffer.contiguous()  # a saved-tensor hook may have changed any layout
+        wiring, x, *parameters = ctx.saved_tensors
+        inputs = parameters[-len(plan.stages) :]
+        del parameters[-len(plan.stages) :]
+        wiring = wiring.contiguous()  # a saved-tensor hook may have changed any layout
         needs_x, *needs = ctx.needs_input_grad[2:]
         if tracing.backward_needs_torch(grad):
-            indices = buffer[: 8 * plan.shape.maps].view(torch.int64)
-            function = functools.partial(_in_torch, plan.shape, indices)
-            inputs, needed = (x, *parameters), (needs_x, *needs)
-            return None, None, *tracing.recomputed_gradients(function, inputs, needed, grad)
+            connectome = wiring[: plan.index_bytes].view(torch.int64)
+            function = functools.partial(_in_torch, plan.shape, connectome)
+            tensors, needed = (x, *parameters), (needs_x, *needs)
+            return None, None, *tracing.recomputed_gradients(function, tensors, needed, grad)
 
+        ctx.maybe_clear_saved_tensors()  # so that each stage's input is freed once it is used
         parameters = [None if tensor is None else tensor.contiguous() for tensor in parameters]
         grads = [
             torch.empty_like(tensor) if needed else None
             for tensor, needed in zip(parameters, needs, strict=True)
         ]
-        start, addresses, grad_addresses = (
-            buffer.data_ptr(),
-            _addresses(parameters),
-            _addresses(grads),
-        )
+        addresses, grad_addresses = _addresses(parameters), _addresses(grads)
         grad = channels_last(grad)
         for i in reversed(range(len(plan.stages))):
             stage, own = plan.stages[i], slice(3 * i + 3, 3 * i + 6)
             weight, _, slope = addresses[own]
-            input_grad = buffer.new_empty(stage.input_bytes)
+            stage_input = inputs.pop().contiguous()
+            input_grad = _new_bytes(stage.input_bytes)
             call_with_addresses(
                 LIBRARY,
                 "pointwise_backward",
                 stage.sizes,
                 grad.data_ptr(),
-                start + stage.input_at,
+                stage_input.data_ptr(),
                 weight,
                 slope,
                 input_grad.data_ptr(),
                 *grad_addresses[own],
             )
             grad = input_grad
+            del stage_input
 
+        indices = wiring.data_ptr()
         x_grad = torch.empty_like(x, memory_format=torch.channels_last) if needs_x else None
         if needs_x or needs[0] or needs[1]:
             call_with_addresses(
@@ -272,9 +267,9 @@ class _WholeLayer(torch.autograd.Function):
                 plan.conv_sizes,
                 images(x),
                 addresses[0],
-                start,
+                indices,
                 integers(grad.data_ptr()) + plan.units_layout,
-                start + plan.winners_at,
+                indices + plan.index_bytes,
                 images(x_grad),
                 grad_addresses[0],
                 grad_addresses[1],

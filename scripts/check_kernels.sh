@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the CPU kernels as other machines build them. Each check takes a minute or two.
+# Checks the CPU kernels as other machines build them. Each check takes a few minutes.
 #
 #   scripts/check_kernels.sh [clang] [neon] [address]     (default: all)
 #

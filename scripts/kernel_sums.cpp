@@ -15,7 +15,7 @@ using In = const void*;
 using Out = void*;
 
 extern "C" {
-int conv_forward(In, In, In, In, In, In, Out, In);
+int conv_forward(In, In, In, In, In, In, Out);
 int conv_backward(In, In, In, In, In, In, In, Out, Out);
 int pool_forward(In, In, In, Out, Out);
 int pool_backward(In, In, In, In, Out);
@@ -86,8 +86,7 @@ void run_conv(i64 batch, i64 size, i64 kernel, i64 stride, i64 pool, bool channe
   std::vector<uint8_t> winners(room);
   const Sizes input = images(x, channels, size, channels_last);
   require_ok(conv_forward(conv.data(), input.data(), weight.data(), bias.data(), connectome.data(),
-                          images(out, outputs, out_size, channels_last).data(), winners.data(),
-                          &room));
+                          images(out, outputs, out_size, channels_last).data(), winners.data()));
   require_ok(conv_backward(conv.data(), input.data(), weight.data(), connectome.data(),
                            images(grad, outputs, out_size, channels_last).data(), winners.data(),
                            images(x_grad, channels, size, channels_last).data(), weight_grad.data(),

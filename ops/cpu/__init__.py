@@ -94,7 +94,6 @@ def conv_forward(
         connectome,
         images(out),
         winners,
-        integers(0 if winners is None else winners.numel()),
     )
     return out
 

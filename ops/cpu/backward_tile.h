@@ -12,6 +12,7 @@ struct MapRun {
   vec* input_grad;  // null if it is not wanted
   vec* sums;        // likewise; [map][taps + 1]: the gradients of the filter, then of the bias
   i64 maps, taps;
+  bool prefetches;  // the gradients are too many for the second-level cache
 };
 
 template <class Filter, int TILE>
@@ -110,7 +111,18 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
     const RowStep& step = steps[i];
     const i64 pixel = step.y * columns + x;
     const bool pair = Filter::STRIDE == 1 && step.rows == 2;
+    // The wiring is random, so no hardware can foresee the gradients of the map after the next.
+    auto prefetch_after = [&](i64 map) INLINE_LAMBDA {
+      if (!run.prefetches || run.maps < 2) return;
+      const vec* later = map + 2 < run.maps
+                             ? run.grads[map + 2] + pixel
+                             : run.grads[map + 2 - run.maps] + pixel + step.rows * columns;
+      for (i64 row = 0; row < step.rows; row++, later += columns)
+        UNROLL for (int t = 0; t < TILE; t += 64 / sizeof(vec))
+          __builtin_prefetch(later + t);
+    };
     for (i64 map = 0; map < run.maps; map++) {
+      prefetch_after(map);
       const vec* output_grads = run.grads[map] + pixel;
       const Mask* won = run.won + map * pixels + pixel;
       const float* filter = run.weight + map * run.taps;
@@ -122,7 +134,8 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
       if constexpr (Filter::WIDTH == 3 && Filter::STRIDE == 2 && REGISTERS == 32) {
         if (sums && input_grad && map + 1 < run.maps) {
           vec* second_sums = bias_sum + 1;
-          route(second, run.grads[++map] + pixel, won + pixels, second_sums + run.taps);
+          prefetch_after(++map);
+          route(second, run.grads[map] + pixel, won + pixels, second_sums + run.taps);
           for (i64 p = step.begin; p < step.ends[SECOND]; p++) {
             const RowProduct at = products[p];
             add_to_filter_row(sums + at.tap, grads, input + at.pixel, footprint, span);

@@ -71,9 +71,9 @@ struct Block {
 class Plan {
   // What a group costs beyond its pixels, as a number of pixels.
   static constexpr i64 GROUP_COST = 8;
-  // A group is halved, for more threads to share, while there are fewer than this...
+  // A batch of one group is halved into this many, for threads to share...
   static constexpr i64 ENOUGH_GROUPS = 4;
-  static constexpr i64 SMALLEST_HALF = 192;  // ...and its halves have this many pixels.
+  static constexpr i64 SMALLEST_HALF = 192;  // ...while the halves have this many pixels.
   static constexpr i64 BLOCK_PIXELS = 4096 / LANES;
 
   const Conv& s;
@@ -115,7 +115,7 @@ class Plan {
 
   explicit Plan(const Conv& conv) : s(conv) {
     if (!groups) return;
-    const i64 pieces = ENOUGH_GROUPS / ceil_div(s.batch, LANES);
+    const i64 pieces = s.batch <= LANES ? ENOUGH_GROUPS : 1;
     for (i64 i = 0; i < s.batch / LANES; i++) add_group(Group::of(s, LANES), pieces);
     add_left_over(s.batch % LANES, pieces);
     for_each_group([&](const Group& group, i64, i64 first_pixel) {

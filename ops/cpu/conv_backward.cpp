@@ -23,7 +23,7 @@ struct Backward {
 // One thread's part of it.
 class BackwardWorker : Backward {
   static constexpr i64 LONGEST_RUN = 16;  // maps
-  static constexpr i64 SUM_BYTES = 12 << 10;
+  static constexpr i64 SUM_BYTES = 12 << 10, CACHED_GRAD_BYTES = 384 << 10;
   static constexpr i64 FEWEST_TRANSFORMED = 36;  // pixels of a block
   const i64 bits = winner_bits(s.pool_size);
   const i64 chunk = channel_chunk(s.channels, plan.largest_input);
@@ -34,9 +34,8 @@ class BackwardWorker : Backward {
                          s.input_columns(plan.most_columns)};
   const i64 most_taps = may_transform ? largest.products() * s.kernel_w : s.taps();
   // The sums of a run of maps stay in the first-level cache.
-  const i64 run_maps = ceil_div(
-      s.filters,
-      ceil_div(s.filters, clamp(SUM_BYTES / sizeof(vec) / (most_taps + 1), 1, LONGEST_RUN)));
+  const i64 most_maps = clamp(SUM_BYTES / sizeof(vec) / (most_taps + 1), 1, LONGEST_RUN);
+  const i64 run_maps = ceil_div(s.filters, ceil_div(s.filters, most_maps));  // in equal runs
   const i64 sum_count = round_up(run_maps * (most_taps + 1), LANES);
 
   Buffer<vec> grads{s.outputs * (plan.largest_block | 1)};
@@ -70,6 +69,7 @@ class BackwardWorker : Backward {
     run.input = input, run.input_grad = input_grad;
     run.sums = summed ? sums.data : nullptr;
     run.maps = maps.size(), run.taps = s.taps();
+    run.prefetches = s.outputs * pixels * (i64)sizeof(vec) > CACHED_GRAD_BYTES;
     return run;
   }
 

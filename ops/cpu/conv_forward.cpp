@@ -68,8 +68,7 @@ class ForwardWorker : Forward {
 };
 
 EXPORT Status conv_forward(const Conv& s, const Images& x, const float* weight, const float* bias,
-                           const i64* connectome, const Images& out, Mask* winners,
-                           const i64& winner_room) {
+                           const i64* connectome, const Images& out, Mask* winners) {
   const Plan plan(s);
   Buffer<i64> places(s.maps());
   Buffer<Wire> wires(s.maps());
@@ -79,14 +78,9 @@ EXPORT Status conv_forward(const Conv& s, const Images& x, const float* weight, 
     for (i64 f = 0; f < s.filters; f++, map++) wires[places[map]] = {map, channel};
   const bool moderate =
       is_moderate(weight, s.maps() * s.taps()) && (!bias || is_moderate(bias, s.maps()));
-  const i64 used = plan.pixels * s.units() * winner_bits(s.pool_size) * sizeof(Mask);
 
   const Forward pass{s, plan, x, out, weight, bias, wires, winners, moderate};
   return on_each_thread(s.threads, [&](i64 thread) {
-    if (winners) {  // the rest of their room, so that equal calls give equal bytes
-      const Range rest = part_of(winner_room - used, s.threads, thread);
-      memset((char*)winners + used + rest.begin, 0, rest.size());
-    }
     ForwardWorker worker(pass);
     if (!worker) return OUT_OF_MEMORY;
     plan.for_each_group([&](const Group& group, i64, i64 first_pixel) {

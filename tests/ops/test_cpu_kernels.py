@@ -76,7 +76,7 @@ def test_winners_of_every_number_of_bits(pool_size):
 LARGE = {
     "long rows": Case(batch=16, channels=1, outputs=1, size=(5, 270)),
     "one row": Case(batch=2, channels=2, outputs=2, size=(1, 4500), kernel=(1, 5), padding=(0, 2)),
-    "halved groups": Case(batch=16, channels=1, outputs=1, size=(32, 32)),
+    "halved groups": Case(batch=4, channels=1, outputs=1, size=(64, 64)),
     "patches of several blocks": Case(batch=1, channels=1, outputs=1, size=(75, 70)),
     "patches smaller than the filter": Case(batch=1, size=(5, 6), kernel=(7, 7), padding=(3, 3)),
     "stem": Case(batch=3, size=(33, 30), kernel=(7, 7), stride=(2, 2), padding=(3, 3)),

@@ -128,3 +128,10 @@ def test_bad_input_gets_the_usual_errors():
     layer.connectome_bits.zero_()
     with pytest.raises(LayerError, match="permutation"):
         layer(images())
+
+
+def test_a_retained_graph_can_run_backward_twice():
+    layer = new_layer()
+    loss = layer(images()).square().sum()
+    first = torch.autograd.grad(loss, list(layer.parameters()), retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, list(layer.parameters())), first)
