@@ -26,8 +26,8 @@ INLINE void add_to_filter_row(vec* sums, const vec (&grads)[TILE], const vec* pi
       sums[kx] = sum;
     }
   } else {
-    // Three sums alone would wait on each other, so odd outputs then have three of their own.
-    constexpr int SETS = Filter::WIDTH == 3 && TILE >= 4 ? 2 : 1;
+    // Three sums alone would wait on each other, so odd outputs get three more where they fit.
+    constexpr int SETS = Filter::WIDTH == 3 && TILE >= 4 && TILE + 8 <= REGISTERS ? 2 : 1;
     vec row[SETS][Filter::WIDTH] = {};
     UNROLL for (int kx = 0; kx < Filter::WIDTH; kx++)
       row[0][kx] = sums[kx];

@@ -9,9 +9,8 @@ template <int WIDTH_, int STRIDE_>
 struct FilterRow {
   static constexpr int WIDTH = WIDTH_, STRIDE = STRIDE_;
   static constexpr int EDGE = WIDTH / 2;  // the columns that "same" padding adds on each side
-  static constexpr int WIDEST_TILE = WIDTH == 0 || WIDTH == 7 || STRIDE == 2 ? 8
-                                     : REGISTERS == 32                       ? 12
-                                                                             : 9;
+  static constexpr int WIDEST_TILE =
+      WIDTH == 0 || WIDTH == 7 || STRIDE == 2 ? 8 : lesser(12, REGISTERS - WIDTH - 2);
 };
 using AnyFilterRow = FilterRow<0, 0>;
 

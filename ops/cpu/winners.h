@@ -29,7 +29,7 @@ inline void encode_winners(const Mask* rises, i64 pool_size, i64 bits, i64 pixel
 // The lanes that one slot won. It also overruns both arrays by up to a MaskRun.
 INLINE void decode_winners(const Mask* winners, i64 slot, i64 bits, i64 pixels, Mask* won) {
   for (i64 i = 0; i < pixels; i += MASK_RUN) {
-    MaskRun matches = ~MaskRun{};
+    MaskRun matches = MaskRun{} + ALL_LANES;
     for (i64 bit = 0; bit < bits; bit++) {
       const Mask flip = (slot >> bit & 1) - 1;
       matches &= load<MaskRun>(winners + bit * pixels + i) ^ flip;

@@ -5,11 +5,17 @@ import math
 
 import pytest
 import torch
-from prcn.ops import set_backend
+from prcn.ops import set_backend, thin_conv
 from prcn.ops.norm_pool import NormActPool
 from prcn.ops.thin_conv import PoolingNetwork, ThinConv2d
 
 from tests.ops.cases import whole_numbers
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_any_width(monkeypatch):
+    """On four lanes, wide 1×1 convolutions would be left to torch."""
+    monkeypatch.setattr(thin_conv, "_MOST_INPUTS_PER_OUTPUT", 1024)
 
 
 def images(batch, channels, height, width):
