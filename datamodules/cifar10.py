@@ -17,18 +17,14 @@ from .images import is_image, read_image
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 BATCHES = {f"data_batch_{number}": "train" for number in range(1, 6)} | {"test_batch": "test"}
+_PARTS_OF_AN_ARRAY = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
 
 
 class _ArrayUnpickler(pickle.Unpickler):
     """The batches are pickles, which could run any code. This one builds only arrays."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "ndarray",
-            "dtype",
-        ):
+        if module.split(".")[0] == "numpy" and name in _PARTS_OF_AN_ARRAY:
             return super().find_class(module.replace("numpy.core", "numpy._core"), name)
         if (module, name) == ("_codecs", "encode"):
             return super().find_class(module, name)
@@ -73,13 +69,10 @@ def read_cifar(source: Path) -> dict[str, ImageSet]:
     for part, found in pieces.items():
         present = {key[0] for key in found}
         batches = {name for name, owner in BATCHES.items() if owner == part}
+        needed = set(CLASSES)
         if present & batches:  # the publisher's files are lossless, so they win over a copy
-            needed, found = (
-                batches,
-                {key: piece for key, piece in found.items() if key[0] in batches},
-            )
-        else:
-            needed = set(CLASSES)
+            needed = batches
+            found = {key: piece for key, piece in found.items() if key[0] in batches}
         if missing := sorted(needed - present):
             raise DataError(
                 f"CIFAR-10 in {source} is incomplete: its {part} set lacks {', '.join(missing)}. "

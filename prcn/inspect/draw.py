@@ -104,7 +104,9 @@ def connectome(path: Path, rows: Rows, subject: Subject) -> None:
             wires = _where(rows, layer=name)
             source = "map" if layer.in_channels == 1 else "input_channel"
             dots = axes.scatter(
-                *(_column(wires, "unit"), _column(wires, source), min(24, 4000 / len(wires))),
+                x=_column(wires, "unit"),
+                y=_column(wires, source),
+                s=min(24, 4000 / len(wires)),
                 c=_column(wires, "win_share"),
                 cmap="viridis_r",
                 vmin=0,
