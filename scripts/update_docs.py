@@ -13,7 +13,7 @@ from prcn.report import plots, tables
 from prcn.report.groups import Group, pool
 from prcn.report.runs import read_runs
 
-from . import result_tables
+from . import result_tables, warm_start_table
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
@@ -54,6 +54,7 @@ def blocks(papers: list[Group], tuned: list[Group]) -> dict[str, str]:
         "shapes": present.shape_table(),
         "speed": _speed_headline(records),
         "accuracy": result_tables.headline(papers, tuned),
+        "warm-start": warm_start_table.markdown(),
         "leads": result_tables.leads(papers),
         "runs": result_tables.by_task(papers),
         "tuned": result_tables.by_task(tuned),

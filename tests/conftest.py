@@ -29,6 +29,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# `make test-quick`: a part of each area.
+QUICK = (
+    "tests/data/test_arrays.py",
+    "tests/data/test_batches.py",
+    "tests/data/test_colours.py",
+    "tests/data/test_folder_layout.py",
+    "tests/data/test_study_settings.py",
+    "tests/ops/test_layers.py",
+    "tests/release/test_stored.py",
+    "tests/report/test_tables.py",
+    "tests/sweep/test_files.py",
+    "tests/training/test_backbones.py",
+    "tests/training/test_fine_tuning.py",
+    "tests/training/test_optimizers.py",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(QUICK):
+        item.add_marker(pytest.mark.quick)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
