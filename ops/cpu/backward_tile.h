@@ -130,8 +130,8 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
       vec* bias_sum = sums ? sums + run.taps : nullptr;
       vec grads[TILE], second[TILE];
       route(grads, output_grads, won, bias_sum);
-      // 3×3 at stride 2 does too little for each pixel that it stores, so maps go in twos.
-      if constexpr (Filter::WIDTH == 3 && Filter::STRIDE == 2 && REGISTERS == 32) {
+      // At stride 2 a map does too little for each pixel that it stores, so maps go in twos.
+      if constexpr (Filter::STRIDE == 2 && REGISTERS == 32) {
         if (sums && input_grad && map + 1 < run.maps) {
           vec* second_sums = bias_sum + 1;
           prefetch_after(++map);

@@ -35,7 +35,8 @@ class BackwardWorker : Backward {
   const i64 most_taps = may_transform ? largest.products() * s.kernel_w : s.taps();
   // The sums of a run of maps stay in the first-level cache.
   const i64 most_maps = clamp(SUM_BYTES / sizeof(vec) / (most_taps + 1), 1, LONGEST_RUN);
-  const i64 run_maps = ceil_div(s.filters, ceil_div(s.filters, most_maps));  // in equal runs
+  const i64 equal_run = ceil_div(s.filters, ceil_div(s.filters, most_maps));
+  const i64 run_maps = round_up(equal_run, s.stride_w == 2 ? 2 : 1);  // there, maps go in twos
   const i64 sum_count = round_up(run_maps * (most_taps + 1), LANES);
 
   Buffer<vec> grads{s.outputs * (plan.largest_block | 1)};

@@ -80,6 +80,9 @@ LARGE = {
     "patches of several blocks": Case(batch=1, channels=1, outputs=1, size=(75, 70)),
     "patches smaller than the filter": Case(batch=1, size=(5, 6), kernel=(7, 7), padding=(3, 3)),
     "stem": Case(batch=3, size=(33, 30), kernel=(7, 7), stride=(2, 2), padding=(3, 3)),
+    "an odd number of filters at stride 2": Case(
+        channels=2, filters=7, outputs=7, size=(9, 20), kernel=(5, 5), stride=(2, 2)
+    ),
     "several chunks of channels": Case(batch=3, channels=70, outputs=140, size=(4, 4)),
     "several runs of maps": Case(batch=9, channels=2, filters=90, outputs=2, size=(8, 8)),
     "one column": Case(batch=5, size=(40, 1)),
