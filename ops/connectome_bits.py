@@ -5,6 +5,7 @@ one wiring keeps its zeros, in any precision. An average of two has the bits of 
 never a permutation, so it is refused.
 """
 
+import ctypes
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -60,7 +61,8 @@ def read(bits: Tensor) -> Tensor:
 
 def _read_on_cpu(bits: Tensor) -> Tensor:
     """Comparing is quicker than decoding. A version counter would miss writes through `.data`."""
-    content = bits.contiguous().view(torch.uint8).numpy().tobytes()
+    dense = bits.contiguous()
+    content = ctypes.string_at(dense.data_ptr(), dense.nbytes)
     last_content, indices = _last_read_on_cpu.get(bits, (None, None))
     if content != last_content:
         with torch.inference_mode(False):  # a later call may save them for its backward pass

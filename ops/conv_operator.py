@@ -16,6 +16,7 @@ from . import reference, tracing
 from .backends import FUSED, conv_kernels
 from .connectome import require_permutation
 from .cuda import Gradients
+from .errors import CHANGED_SINCE_FORWARD, LayerError
 from .registration import can_skip_dispatcher, define, differentiate, layout_of, one_per_argument
 from .shapes import ConvShape, conv_shape
 
@@ -64,6 +65,8 @@ def _compute_gradients(
     """They may be float32 whatever the input's type, and may share their memory."""
     shape, backend, channels_last, may_fall_back = settings
     layout = layout_of(channels_last)
+    if weight.dtype != x.dtype or weight.shape != (shape.maps, 1, *shape.kernel):
+        raise LayerError(CHANGED_SINCE_FORWARD)  # a kernel would read past its end
     if shape.batch == 0:
         x_grad = _empty(x, x.shape, channels_last) if needs_input else None
         if not needs_filters:

@@ -1,5 +1,9 @@
 """The errors that a user of the layers can fix."""
 
+CHANGED_SINCE_FORWARD = (
+    "A parameter's shape or type has changed since the forward pass. Call backward() first."
+)
+
 
 class LayerError(ValueError):
     """An argument or an input does not fit the layer."""

@@ -13,6 +13,7 @@ from .cpu.binding import call, integers
 from .shortcuts import (
     FEWEST_CHANNELS,
     LIBRARY,
+    backward_needs_torch,
     can_bypass,
     channels_last,
     is_plain_call,
@@ -100,7 +101,7 @@ class _NormActPool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, slope, picked, statistics = ctx.saved_tensors
-        if tracing.backward_needs_torch(grad):
+        if backward_needs_torch(grad, x, slope):
             function, needed = partial(_in_torch, ctx.eps, ctx.pool), ctx.needs_input_grad[:4]
             grads = tracing.recomputed_gradients(function, (x, weight, bias, slope), needed, grad)
             return *grads, None, None

@@ -4,14 +4,17 @@ They are a shortcut, not a back end. The rule is positive: a kernel runs only on
 settings and tensors that it was written for, with nothing looking on. Otherwise torch's layers run.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
 from . import backends, tracing
 from .cpu.binding import why_not_built
+from .errors import CHANGED_SINCE_FORWARD, LayerError
 
-LIBRARY = "surroundings"
+LIBRARY = "small_layers"
 FEWEST_CHANNELS = 4  # one 128-bit vector
 _METHODS = ("forward", "_conv_forward", "pooled")  # that a kernel stands in for
 
@@ -25,7 +28,22 @@ def is_plain(tensor: object) -> bool:
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and not tensor.is_neg()
+        and not tensor._is_zerotensor()
     )
+
+
+def backward_needs_torch(grad: Tensor, *saved: Tensor | None) -> bool:
+    """The rule again, since a gradient can be any tensor, and a model can be cast meanwhile."""
+    if tracing.backward_needs_torch(grad):
+        return True
+    return not all(tensor is None or is_plain(tensor) for tensor in (grad, *saved))
+
+
+def require_same_shapes(tensors: Iterable[Tensor | None], shapes: Iterable[object]) -> None:
+    """`parameter.data = ...` gets past autograd's checks, and a kernel would read past its end."""
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        if tensor is not None and tensor.shape != shape:
+            raise LayerError(CHANGED_SINCE_FORWARD)
 
 
 def is_plain_vector(tensor: Tensor | None, length: int) -> bool:

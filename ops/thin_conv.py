@@ -13,12 +13,14 @@ from .cpu.build import LANES
 from .shortcuts import (
     FEWEST_CHANNELS,
     LIBRARY,
+    backward_needs_torch,
     can_bypass,
     channels_last,
     is_plain_vector,
     is_unchanged,
     kernels_apply,
     new_channels_last,
+    require_same_shapes,
 )
 
 _MOST_INPUTS_PER_OUTPUT = 128  # past this, torch is as fast, but for 1×1 kernels on wide vectors
@@ -60,7 +62,8 @@ class _Pointwise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, _bias, slope = saved = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_slope = needs = ctx.needs_input_grad
-        if tracing.backward_needs_torch(grad):
+        require_same_shapes([weight], [(grad.shape[1], x.shape[1], 1, 1)])
+        if backward_needs_torch(grad, *saved):
             return tuple(tracing.recomputed_gradients(_pointwise_in_torch, saved, needs, grad))
         x, weight = channels_last(x), weight.contiguous()  # a saved-tensor hook may change them
         batch, inputs, height, width = x.shape
@@ -97,6 +100,7 @@ class _FirstLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
+        ctx.weight_shape = weight.shape
         batch, _, height, width = x.shape
         out = new_channels_last(x, batch, weight.shape[0], height, width)
         sizes = _first_layer_sizes(x, weight)
@@ -107,7 +111,8 @@ class _FirstLayer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, _bias = saved = ctx.saved_tensors
         needs = ctx.needs_input_grad
-        if tracing.backward_needs_torch(grad):
+        require_same_shapes([weight], [ctx.weight_shape])
+        if backward_needs_torch(grad, *saved):
             return tuple(tracing.recomputed_gradients(_first_layer_in_torch, saved, needs, grad))
         weight_grad = x.new_empty(weight.shape)
         bias_grad = x.new_empty(weight.shape[0]) if needs[2] else None

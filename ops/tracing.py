@@ -81,7 +81,7 @@ def recomputed_gradients(
 ) -> list[Tensor | None]:
     """Stands in for a kernel's backward pass, by running its plain PyTorch `function` again."""
     is_differentiated = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
         # Views, or the gradient of a shared weight would include its path through the input.
         views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         out = function(*views)

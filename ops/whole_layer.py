@@ -18,7 +18,16 @@ from .cpu import build
 from .cpu.binding import call_with_addresses, images, integers
 from .errors import LayerError
 from .shapes import ConvShape, conv_shape, geometry_of, output_count
-from .shortcuts import LIBRARY, can_bypass, channels_last, is_plain, is_plain_call
+from .shortcuts import (
+    LIBRARY,
+    backward_needs_torch,
+    can_bypass,
+    channels_last,
+    is_plain,
+    is_plain_call,
+    kernels_are_wanted,
+    require_same_shapes,
+)
 from .thin_conv import PoolingNetwork, ThinConv2d, pointwise_kernel_suits
 
 # The parameters come in threes: a weight, its bias, and the slope of a PReLU before it. The first
@@ -33,6 +42,7 @@ class _Stage(NamedTuple):
 
 class _Plan(NamedTuple):
     shape: ConvShape
+    parameter_shapes: tuple[torch.Size | None, ...]
     conv_sizes: bytes
     bits_sizes: bytes
     units_layout: bytes  # an `Images` struct without its address
@@ -45,6 +55,8 @@ class _Plan(NamedTuple):
 def try_shortcut(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """The output of a `PRCConv2d`, or `None` if its parts must run one by one."""
     if not is_plain_call(x) or layer.backend != "auto" or layer.padding_mode != "zeros":
+        return None
+    if not kernels_are_wanted(layer.backend):
         return None
     stages = _stage_parameters(layer._modules)
     bits = layer._buffers.get("connectome_bits")
@@ -146,6 +158,7 @@ def _plan(
         channels = weight[0]
     return _Plan(
         shape=shape,
+        parameter_shapes=parameters,
         conv_sizes=cpu.conv_struct(shape, torch.channels_last),
         bits_sizes=integers(*bits),
         units_layout=units_layout,
@@ -225,7 +238,8 @@ class _WholeLayer(torch.autograd.Function):
         del parameters[-len(plan.stages) :]
         wiring = wiring.contiguous()  # a saved-tensor hook may have changed any layout
         needs_x, *needs = ctx.needs_input_grad[2:]
-        if tracing.backward_needs_torch(grad):
+        require_same_shapes(parameters, plan.parameter_shapes)
+        if backward_needs_torch(grad, x, *parameters):
             connectome = wiring[: plan.index_bytes].view(torch.int64)
             function = functools.partial(_in_torch, plan.shape, connectome)
             tensors, needed = (x, *parameters), (needs_x, *needs)

@@ -39,7 +39,7 @@ check_neon() {
     local tested  # this machine's libraries, which the test suite covers
     mapfile -t tested < <("$python" -c '
 from prcn.ops.cpu import build
-for name in "connectome", "surroundings":
+for name in "connectome", "small_layers":
     build.load(name)
     print(build.library_path(name))')
     g++ "${program[@]}" "${tested[@]}" -o "$scratch/native"

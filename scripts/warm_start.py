@@ -16,14 +16,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from prcn.datamodules.cifar10 import read_cifar
-from prcn.lightning_modules.backbones.pretrained import load_pretrained
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
 import prcn
 from prcn.allocator import keep_freed_memory
 from prcn.bench.measure import race
+from prcn.datamodules.cifar10 import read_cifar
+from prcn.lightning_modules.backbones.pretrained import load_pretrained
 from prcn.result import commit, hardware
 from prcn.writing import write_text
 

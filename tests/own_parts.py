@@ -4,10 +4,11 @@ import threading
 
 import torch
 from lightning import LightningDataModule
-from prcn.lightning_modules.backbones import PRCNet
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchvision import datasets, transforms
+
+from prcn.lightning_modules.backbones import PRCNet
 
 
 class WithoutTest(LightningDataModule):

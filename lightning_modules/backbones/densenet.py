@@ -5,11 +5,12 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 import torch
+from torch import Tensor, nn
+
 from prcn.ops import PRCConv2d
 from prcn.ops.norm_pool import NormActPool
 from prcn.ops.shapes import require_positive
 from prcn.ops.thin_conv import ThinConv2d
-from torch import Tensor, nn
 
 from .base import Backbone
 from .stack import GlobalAveragePool

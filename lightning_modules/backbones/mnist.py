@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Literal
 
+from torch import Tensor, nn
+
+from prcn.errors import SettingsError
 from prcn.ops import NPTNConv2d, PRCConv2d
 from prcn.ops.norm_pool import NormActPool
 from prcn.ops.shapes import require_divisible, require_positive
 from prcn.ops.thin_conv import PoolingNetwork
-from torch import Tensor, nn
-
-from prcn.errors import SettingsError
 
 from .base import Backbone
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Literal
 
+from torch import Tensor, nn
+
+from prcn.errors import SettingsError
 from prcn.ops import NPTNConv2d, PRCConv2d
 from prcn.ops.norm_pool import NormActPool
 from prcn.ops.shapes import require_positive
 from prcn.ops.thin_conv import ThinConv2d
-from torch import Tensor, nn
-
-from prcn.errors import SettingsError
 
 from .base import Backbone
 

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from prcn.ops import convert
-from prcn.ops.calibration import calibrate
-from prcn.ops.calibration_inputs import input_of
 from torch import Tensor, nn
 
 from prcn.errors import SettingsError
+from prcn.ops import convert
+from prcn.ops.calibration import calibrate
+from prcn.ops.calibration_inputs import input_of
 
 from .base import Backbone, needs_initial_weights
 from .pretrained import load_pretrained, published_weights

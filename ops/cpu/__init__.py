@@ -168,5 +168,7 @@ def pool_backward(grad: Tensor, connectome: Tensor, pool_size: int, winners: Ten
     grad = grad.float().contiguous()
     x_grad = grad.new_empty(len(grad), len(connectome), *grad.shape[2:])
     sizes = _pool_struct(x_grad, pool_size, grad.shape[1])
+    # A saved-tensor hook may have changed their layout.
+    connectome, winners = connectome.contiguous(), winners.contiguous()
     call(LIBRARY, "pool_backward", sizes, grad, connectome, winners, x_grad)
     return x_grad

@@ -84,8 +84,8 @@ EXPORT Status norm_pool_forward(const NormPool& s, const float* x, const float* 
     const double variance = s.training ? moments[channels + c] : running_variance[c];
     if (s.training) {
       const double unbiased = variance * s.pixels() / (s.pixels() - 1);
-      running_mean[c] += momentum * (mean - running_mean[c]);
-      running_variance[c] += momentum * (unbiased - running_variance[c]);
+      running_mean[c] = (1 - momentum) * running_mean[c] + momentum * mean;
+      running_variance[c] = (1 - momentum) * running_variance[c] + momentum * unbiased;
     }
     const double inverse_std = 1 / sqrt(variance + epsilon);
     stats.mean[c] = mean, stats.inverse_std[c] = inverse_std;

@@ -110,16 +110,18 @@ struct SizeCheck {
       multiply_add(squares[i % CHAINS], values[i], values[i]);
   }
 
-  bool all_moderate() const {
+  bool all_moderate(float limit = 0x1p96f) const {
     vec total{};
     UNROLL for (vec sum : squares)
       total += sum;
     for (int lane = 0; lane < LANES; lane++)
-      if (!(total[lane] < 0x1p96f)) return false;
+      if (!(total[lane] < limit)) return false;
     return true;
   }
 };
 
+// Its limit is 32 times wider than a packing's, which sums along another axis. So whatever passed
+// there passes here, and the path taken does not depend on how threads share the channels.
 inline bool is_moderate(const float* values, i64 count) {
   SizeCheck check;
   vec some[LANES];
@@ -131,5 +133,5 @@ inline bool is_moderate(const float* values, i64 count) {
   vec rest[LANES] = {};
   memcpy(rest, values, count * sizeof(float));
   check.show(rest);
-  return check.all_moderate();
+  return check.all_moderate(0x1p101f);
 }

@@ -218,8 +218,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       float row[KW];
       load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
       UNROLL for (int ky = 0; ky < KH; ky++)
-        if (inside(y - ky, ROWS)) UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
-            UNROLL for (int kx = 0; kx < KW; kx++) own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
+        // Rows past the output have a gradient of zero, which must not meet an infinite pixel.
+        if (inside(y - ky, ROWS) && column.top + y - ky < out_h)
+          UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
+            UNROLL for (int kx = 0; kx < KW; kx++)
+              own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
     }
   }
   UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)

@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 import torch
-from prcn.ops.cuda import runtime
 
 from prcn.bench import (
     against,
@@ -21,6 +20,7 @@ from prcn.bench import (
     steps,
 )
 from prcn.bench.contenders import SHAPES, Shape
+from prcn.ops.cuda import runtime
 from tests.fixtures import ROOT
 from tests.running import prcn, refused
 

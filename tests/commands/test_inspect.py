@@ -1,10 +1,10 @@
 import pytest
 import torch
-from prcn.lightning_modules import Classifier
-from prcn.ops import PRCConv2d
 from torch import nn
 
 from prcn.inspect import measure
+from prcn.lightning_modules import Classifier
+from prcn.ops import PRCConv2d
 from tests.running import last, prcn, read_csv, result_of, small_fit
 
 

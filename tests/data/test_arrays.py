@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from prcn.datamodules import MNIST, Arrays
 
+from prcn.datamodules import MNIST, Arrays
 from prcn.errors import DataError
 from tests.fixtures import write_arrays
 

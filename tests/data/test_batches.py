@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
 from prcn.datamodules.batches import Batches, generator_for
 from prcn.datamodules.image_sets import MemorySet
 from prcn.datamodules.transforms import RandomTransform, inverse_maps, warp

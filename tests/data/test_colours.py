@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from prcn.datamodules import CIFAR10
 from prcn.datamodules.batches import generator_for
 from prcn.datamodules.colours import RandomColours, recolour, repaint

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 import torch
+
 from prcn.datamodules import CIFAR10, ETH80
 from prcn.datamodules.cifar10 import CLASSES
-
 from tests.fixtures import cifar_files, eth80_files, png, real_data, write_files, write_tar
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from prcn.datamodules import ImageFolder
-from prcn.datamodules.images import read_image
 
 from prcn.bench.measure import peak_bytes
+from prcn.datamodules import ImageFolder
+from prcn.datamodules.images import read_image
 from tests.fixtures import PICTURE_COLOURS, picture_files, png, write_files
 
 # Dark at the top left and white elsewhere, so that any turn or mirroring shows.

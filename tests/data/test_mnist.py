@@ -3,8 +3,8 @@ import hashlib
 
 import pytest
 import torch
-from prcn.datamodules import MNIST, download
 
+from prcn.datamodules import MNIST, download
 from tests.fixtures import real_data, write_mnist
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from prcn.ops import cuda
 from prcn.ops.cpu.build import cache_folder
 from prcn.ops.cuda import checked, runtime

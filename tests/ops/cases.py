@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import torch
-from prcn.ops import connectome_conv2d, connectome_pool
 
+from prcn.ops import connectome_conv2d, connectome_pool
 from tests.ops import oracle
 
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from prcn.ops import PRCConv2d, convert
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+
+from prcn.ops import PRCConv2d, convert
 
 
 def small_model():

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from prcn import ops
 from prcn.ops import backends, connectome_pool
 from prcn.ops.cpu import binding, build
 from prcn.ops.cuda import runtime
-
-from prcn import ops
 from tests.ops.cases import Case, check_conv
 from tests.ops.conftest import Target
 

@@ -5,11 +5,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from prcn.ops import PRCConv2d, convert
-from prcn.ops.layers import PRCConv
 from torch import nn
 from torchvision import models
 from torchvision.ops import StochasticDepth
+
+from prcn.ops import PRCConv2d, convert
+from prcn.ops.layers import PRCConv
 
 
 class UNet(nn.Module):

@@ -5,10 +5,10 @@ import math
 
 import pytest
 import torch
+
 from prcn.ops import set_backend, thin_conv
 from prcn.ops.norm_pool import NormActPool
 from prcn.ops.thin_conv import PoolingNetwork, ThinConv2d
-
 from tests.ops.cases import whole_numbers
 
 

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+
+from prcn.bench.contenders import SHAPES, Shape
 from prcn.ops import PRCConv2d, cuda
 from prcn.ops.cuda import runtime
 from prcn.ops.shapes import conv_shape
-
-from prcn.bench.contenders import SHAPES, Shape
 from tests.emulator import KernelFault, emulated_cuda
 from tests.ops.cases import CASES, Case, check_conv, check_pool
 from tests.ops.conftest import Target

@@ -4,11 +4,11 @@ import warnings
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+
 from prcn.ops import PRCConv2d, connectome_pool
 from prcn.ops.cuda import checked, self_check
 from prcn.ops.errors import BackendError
-from torch.utils.checkpoint import checkpoint
-
 from tests.emulator import emulated_cuda
 from tests.ops.cases import CASES, Case, check_conv, check_pool
 from tests.ops.conftest import Target

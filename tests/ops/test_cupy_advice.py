@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
 from prcn.ops.cuda import runtime
 from prcn.ops.errors import BackendError
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from prcn.ops import connectome_conv2d, connectome_pool, cuda, functional
-from prcn.ops.errors import LayerError
-from prcn.ops.shapes import conv_shape
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from prcn.ops import connectome_conv2d, connectome_pool, cuda, functional
+from prcn.ops.errors import LayerError
+from prcn.ops.shapes import conv_shape
 from tests.emulator import emulated_cuda
 from tests.ops.cases import Case, conv_inputs, run_conv
 

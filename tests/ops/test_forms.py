@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from prcn.ops import NPTNConv2d, PRCConv1d, PRCConv2d, PRCConv3d, conv_operator, pool_operator
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from prcn.ops import NPTNConv2d, PRCConv1d, PRCConv2d, PRCConv3d, conv_operator, pool_operator
 from tests.ops import oracle
 from tests.ops.cases import as_array, assert_exact, whole_numbers
 

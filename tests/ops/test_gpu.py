@@ -5,9 +5,9 @@ import sys
 
 import pytest
 import torch
+
 from prcn.ops import PRCConv2d, connectome_pool
 from prcn.ops.cuda import checked
-
 from tests.fixtures import ROOT
 
 pytestmark = pytest.mark.gpu

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+
 from prcn.ops import NPTNConv2d, PRCConv2d, connectome_conv2d, connectome_pool
 
 

@@ -4,12 +4,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prcn.ops import set_backend
-from prcn.ops.norm_pool import NormActPool
-from prcn.ops.thin_conv import PoolingNetwork, ThinConv2d
 from torch import nn
 from torch.nn.modules import module as all_modules
 from torch.nn.utils import parametrizations, prune
+
+from prcn.ops import set_backend
+from prcn.ops.norm_pool import NormActPool
+from prcn.ops.thin_conv import PoolingNetwork, ThinConv2d
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 

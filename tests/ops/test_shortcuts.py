@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
 from prcn.ops.norm_pool import NormActPool
 from prcn.ops.thin_conv import PoolingNetwork, ThinConv2d
 

@@ -7,6 +7,11 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import func, nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
 from prcn.ops import (
     NPTNConv2d,
     PRCConv1d,
@@ -18,10 +23,6 @@ from prcn.ops import (
 )
 from prcn.ops.norm_pool import NormActPool
 from prcn.ops.thin_conv import ThinConv2d
-from torch import func, nn
-from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 
 class Functions(nn.Module):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prcn.ops import connectome_conv2d, connectome_pool
 
+from prcn.ops import connectome_conv2d, connectome_pool
 from tests.ops import oracle
 from tests.ops.cases import (
     CASES,

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from prcn.ops import PRCConv2d, whole_layer
-from prcn.ops.errors import LayerError
 from torch import nn
 
+from prcn.ops import PRCConv2d, whole_layer
+from prcn.ops.errors import LayerError
 from tests.ops.test_shortcut_rule import (
     HOOKS,
     MODES,

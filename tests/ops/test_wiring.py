@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from prcn.ops import PRCConv2d, PRCConv3d, connectome_bits
 from torch import nn
 from torch.optim import swa_utils
+
+from prcn.ops import PRCConv2d, PRCConv3d, connectome_bits
 
 STORED = Path(__file__).parent.parent / "release" / "stored"
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 import yaml
 from lightning import Trainer
-from prcn.lightning_modules.checkpoints import read_checkpoint
-from prcn.ops.connectome_bits import with_connectome_bits
 
 import prcn as package
+from prcn.lightning_modules.checkpoints import read_checkpoint
+from prcn.ops.connectome_bits import with_connectome_bits
 from prcn.training import TrainingCLI
 from tests import fixtures
 from tests.running import column, last, prcn, result_of

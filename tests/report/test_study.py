@@ -9,9 +9,9 @@ import sys
 
 import pytest
 from matplotlib.figure import Figure
-from prcn.lightning_modules.backbones import Torchvision
 
 from prcn.grids import read_grid
+from prcn.lightning_modules.backbones import Torchvision
 from tests.fixtures import ROOT, write_mnist
 from tests.report.helpers import CONVNET, prc, report, write_run
 from tests.running import prcn, read_csv, result_of

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 from PIL import Image
-from prcn.datamodules.cifar10 import CLASSES
 from scipy import stats
 
+from prcn.datamodules.cifar10 import CLASSES
 from prcn.report.groups import difference
 from tests.report.helpers import prc, report, write_run
 from tests.running import prcn, refused, small_fit

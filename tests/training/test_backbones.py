@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from prcn.lightning_modules.backbones import MNISTPRC, NPTN, ConvNet, DenseNet, DenseNetPRC, PRCNet
 from prcn.ops import PRCConv2d
 

@@ -7,12 +7,12 @@ import warnings
 import pytest
 import torch
 from filelock import FileLock
-from prcn.datamodules import MNIST
-from prcn.lightning_modules import Classifier
-from prcn.lightning_modules.scores import Scores
 
 from prcn import load
 from prcn.cli import COMMANDS
+from prcn.datamodules import MNIST
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.scores import Scores
 from prcn.training import TrainingCLI
 from tests.fixtures import ROOT
 from tests.running import (

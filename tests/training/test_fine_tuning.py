@@ -3,9 +3,9 @@
 import pytest
 import torch
 from lightning import Trainer
-from prcn.datamodules import ImageFolder
 
 import prcn as package
+from prcn.datamodules import ImageFolder
 from tests import callbacks
 from tests.fixtures import noise_files, write_arrays, write_files
 from tests.running import checkpoint_of, column, last, prcn, refused, result_of, tiny_fit

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from lightning import Callback, Trainer
+
 from prcn.datamodules import MNIST
 from prcn.lightning_modules import Classifier
 from prcn.lightning_modules.backbones import MNISTPRC
 from prcn.ops.cuda import checked
-
 from tests.fixtures import write_mnist
 
 

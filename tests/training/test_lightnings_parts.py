@@ -7,9 +7,9 @@ import pytest
 import torch
 from lightning.pytorch import callbacks as shipped_callbacks
 from lightning.pytorch import loggers as shipped_loggers
-from prcn.datamodules import Arrays
 
 import prcn as package
+from prcn.datamodules import Arrays
 from tests import callbacks
 from tests.fixtures import write_arrays
 from tests.running import column, last, prcn, read_csv, refused, result_of, tiny_fit

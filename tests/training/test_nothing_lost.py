@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from lightning import Trainer
-from prcn.datamodules import MNIST
-from prcn.lightning_modules import Classifier
-from prcn.lightning_modules.backbones import MNISTPRC
 from torch import nn
 
 import prcn as package
+from prcn.datamodules import MNIST
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.backbones import MNISTPRC
 from tests import callbacks
 from tests.running import (
     assert_same_weights,

@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning import Trainer
-from prcn.lightning_modules import Classifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from prcn import load
+from prcn.lightning_modules import Classifier
 from tests import callbacks
 from tests.running import assert_same_weights, column, last, prcn, refused, tiny_fit
 

@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 from lightning import LightningModule, Trainer, seed_everything
-from prcn.datamodules import MNIST, Arrays
-from prcn.lightning_modules import Classifier
-from prcn.lightning_modules.backbones import Backbone
 from torch import nn
 
 import prcn as package
+from prcn.datamodules import MNIST, Arrays
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.backbones import Backbone
 from tests import callbacks, own_parts
 from tests.fixtures import PICTURE_COLOURS, write_arrays
 from tests.running import (

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from prcn.lightning_modules.backbones import Torchvision
-from prcn.lightning_modules.backbones.base import weights_will_be_loaded
 from safetensors.torch import save_file
 from torchvision import models
 
 import prcn
+from prcn.lightning_modules.backbones import Torchvision
+from prcn.lightning_modules.backbones.base import weights_will_be_loaded
 from tests import running
 
 SMALL = "squeezenet1_1"
