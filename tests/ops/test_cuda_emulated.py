@@ -37,7 +37,8 @@ def compile_with_nvrtc(program, architecture):
         b"--ptxas-options=--warn-on-spills",
     ]
     (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(handle)[1]
+    # Not bytes: Python shares those of length one, and NVRTC would overwrite them for the process.
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(handle)[1])
     nvrtc.nvrtcGetProgramLog(handle, log)
     assert status == 0 and not log.strip(b"\0 \n"), log.decode()
     assert nvrtc.nvrtcGetCUBINSize(handle)[1] > 0
