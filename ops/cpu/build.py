@@ -1,6 +1,6 @@
 """Compiles C++ files of this folder at first use, and caches the shared library.
 
-The sources include no torch header and are called through ctypes. So a build takes seconds, needs
+The sources include no torch header and are called through ctypes. So a build is short, needs
 neither ninja nor Python's headers, and serves every torch version.
 """
 
