@@ -1,5 +1,5 @@
-# The tuned PRC-NPTN, its ConvNet twin and the two controls: trained at ±30°, and tested within and
-# beyond that. It compares models and picks nothing.
+# The tuned PRC-NPTN, its ConvNet twin and the separable control: trained at ±30°, and tested within
+# and beyond that. It compares models and picks nothing.
 program: train.py
 method: grid
 metric:
@@ -12,11 +12,12 @@ parameters:
       - mnist/prc_tuned
       - mnist/convnet_tuned
       - mnist/separable_tuned
-      - mnist/maxout_tuned
   data.rotation:
     value: 30
   data.test_rotation:
     values: [30, 60, 90]
+  trainer.max_epochs:
+    value: 8
   seed_everything:
     values: [0, 1, 2]
   wandb:
