@@ -36,6 +36,7 @@ MOVES = ("rotation", "shift", "scale", "shear", "flip")
 TRANSFORMATIONS = (*MOVES, "jitter", "hue", "repaint")
 # These have only data.test_NAME.
 CORRUPTIONS = ("noise", "occlusion")
+TEST_ONLY = tuple(f"data.test_{name}" for name in TRANSFORMATIONS + CORRUPTIONS)
 
 
 # A bundled class can be named through its package, or through the module that defines it.

@@ -1,5 +1,6 @@
-# The tuned PRC-NPTN, its ConvNet twin and the separable control on few images, at ±90°. Both sizes
-# get the same number of steps. It compares models and picks nothing.
+# The tuned PRC-NPTN, its ConvNet twin and the separable control on 500 images at ±90°, for 2,000
+# steps. For 5,000 images and as many steps, add --data.train_size=5000 --trainer.max_epochs=25.
+# It compares models and picks nothing.
 program: train.py
 method: grid
 metric:
@@ -13,11 +14,9 @@ parameters:
       - mnist/convnet_tuned
       - mnist/separable_tuned
   data.train_size:
-    values: [500, 5000]
+    value: 500
   trainer.max_epochs:
     value: 250
-  trainer.max_steps:
-    value: 2000
   seed_everything:
     values: [0, 1, 2]
   wandb:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..recorded import CORRUPTIONS, TRANSFORMATIONS
+from ..recorded import TEST_ONLY, TRANSFORMATIONS
 
 _B = {"widths": [12, 24, 48, 48], "hidden": [300, 200]}
 _C = {"widths": [12, 24, 48, 64, 128], "hidden": []}
@@ -11,7 +11,7 @@ _MNIST_PRC = {"G": 3, "pooling_net": True}
 _DENSE = {"growth": 12, "bottlenecks": 2}
 _TUNED = {"hidden": [], "pools": [2, 1, 2, 1, 2, 1]}
 _TUNED_DENSE = _TUNED | {"pointwise": False}
-_TUNED_WIRED = _TUNED | _RANDOM
+_TUNED_PRC = _TUNED | {"G": 4, "CMP": 2, "widths": [16, 24, 24, 32, 32, 40, 48]}
 _FROM_THE_DATA = ("in_channels", "num_classes")
 _MEANING_OF_G = {
     "MNISTPRC": "filters per channel pair",
@@ -42,7 +42,7 @@ NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
     ("PRC-NPTN C (8, 4), identity", "PRCNet", _C | _IDENTITY | {"G": 8, "CMP": 4}, None),
     ("DenseNet", "DenseNet", _DENSE, None),
     ("DenseNet-PRC (12, 4)", "DenseNetPRC", _DENSE | _RANDOM | {"G": 12, "CMP": 4}, None),
-    # Ours, for MNIST, with the two controls.
+    # Ours, for MNIST, with the controls.
     ("ConvNet (tuned)", "ConvNet", _TUNED_DENSE | {"widths": [12, 16, 16, 20, 20, 24, 20]}, None),
     (
         "Maxout (tuned)",
@@ -53,21 +53,17 @@ NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
     (
         "Separable (tuned)",
         "PRCNet",
-        _TUNED_WIRED | {"G": 2, "CMP": 1, "widths": [16, 28, 28, 36, 36, 44, 52]},
+        _TUNED | _RANDOM | {"G": 2, "CMP": 1, "widths": [16, 28, 28, 36, 36, 44, 52]},
         None,
     ),
-    (
-        "PRC-NPTN (tuned)",
-        "PRCNet",
-        _TUNED_WIRED | {"G": 4, "CMP": 2, "widths": [16, 24, 24, 32, 32, 40, 48]},
-        None,
-    ),
+    ("PRC-NPTN (tuned)", "PRCNet", _TUNED_PRC | _RANDOM, None),
+    ("PRC-NPTN (tuned), identity", "PRCNet", _TUNED_PRC | _IDENTITY, None),
 ]
 
 
 def _is_the_papers_task(settings: dict[str, Any]) -> bool:
     changes = [f"data.{name}" for name in ("train_size", *TRANSFORMATIONS)]
-    changes += [f"data.test_{name}" for name in TRANSFORMATIONS + CORRUPTIONS]
+    changes += TEST_ONLY
     return (
         settings.get("data.class_path") == "prcn.datamodules.ETH80"
         and settings.get("data.protocol") == "random"

@@ -21,6 +21,7 @@ from .local import gpu_count, run_points, slot_environments
 from .options import parse, sbatch_options
 from .points import Point
 from .process import start as _start  # noqa: F401 (its name in release 0.1.0)
+from .shared_training import launch_in_two_steps
 from .staleness import configs_unchanged
 from .summary import Outcome, read_outcome, refuse_unlogged_metric, write_summary
 
@@ -49,13 +50,13 @@ def run(command: str, arguments: list[str]) -> None:
             print(shlex.join(["fit", *point.arguments]))
         return
 
-    launch = _launcher(options)
+    launch = partial(_launcher(options), metric=sweep.metric.name)
     with _locked(options.out):
         folders = Folders(options.out)
         for points in rounds:
             with configs_unchanged(points):
                 runs = folders.assign(points)
-                launch(runs, metric=sweep.metric.name)
+                launch_in_two_steps(runs, launch)
             outcomes.update({point.key: read_outcome(point, folder) for point, folder in runs})
             refuse_unlogged_metric(list(outcomes.values()), sweep.metric, file)
         write_summary(list(outcomes.values()), sweep.metric, options.out)

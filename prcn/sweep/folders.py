@@ -48,7 +48,7 @@ class Folders:
         """The point's folder and, if that is new, why an earlier one would not do."""
         reason = None
         earlier = {*self._by_key[point.key], *self._by_key[point.released_key]}
-        for folder in sorted(earlier, key=_most_advanced_first):
+        for folder in sorted(earlier, key=most_advanced_first):
             reason = self._check.what_changed(point, folder)
             if reason is None:
                 return folder, None
@@ -59,5 +59,5 @@ class Folders:
         return folder, reason
 
 
-def _most_advanced_first(folder: Path) -> tuple[bool, bool, Path]:
+def most_advanced_first(folder: Path) -> tuple[bool, bool, Path]:
     return not (folder / RESULT).exists(), not (folder / CONFIG).exists(), folder

@@ -5,7 +5,6 @@ The same arguments mean another run once a config that they name, or the data, h
 
 import contextlib
 import io
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,34 +13,18 @@ from ..advice import messages_hidden
 from ..agent_arguments import plain_flags
 from ..arguments import find_config
 from ..errors import SettingsError
-from ..recorded import CORRUPTIONS, TRANSFORMATIONS, essential, read_result
+from ..recorded import TEST_ONLY, TRANSFORMATIONS, essential, read_result
 from ..run_files import CONFIG, LAST, RESULT
 from ..settings import dotted, read_yaml
+from .building import build, build_point
 from .points import Point
 
-# A login node lacks the GPUs that a point asks for. All of these are incidental.
-_ON_THIS_MACHINE = [
-    "--trainer.accelerator=cpu",
-    "--trainer.devices=1",
-    "--trainer.num_nodes=1",
-    "--trainer.strategy=auto",
-    "--wandb=false",
-]
 # Runs that differ only in these load the same images, so those are loaded once.
 _APPLIED_AFTER_LOADING = {
     "data.batch_size",
     *(f"data.{name}" for name in TRANSFORMATIONS),
-    *(f"data.test_{name}" for name in TRANSFORMATIONS + CORRUPTIONS),
+    *TEST_ONLY,
 }
-
-
-def _build(arguments: list[str]) -> tuple[dict[str, Any], Any]:
-    """The settings that `fit` would run with, and its data module."""
-    from ..training import TrainingCLI  # slow to import, and a new sweep never needs it
-
-    cli = TrainingCLI("fit", [*arguments, *_ON_THIS_MACHINE])
-    assert cli.model.run_config is not None
-    return essential(dotted(cli.model.run_config)), cli.datamodule
 
 
 class StalenessCheck:
@@ -62,17 +45,14 @@ class StalenessCheck:
             return str(error).splitlines()[0].rstrip(".")
 
     def _compare(self, point: Point, folder: Path) -> str | None:
-        with tempfile.TemporaryDirectory() as scratch:
-            arguments = point.arguments_in(Path(scratch))
-            now, data = _build(plain_flags(arguments, bare_flags_are_true=True))
-
+        now, data = build_point(point)
         trained_on = _recorded_fingerprint(folder)
         before = essential(dotted(read_yaml(folder / CONFIG)))
         if before != now:  # perhaps only by settings that were added since: fill those in
             stored = [f"--config={folder / CONFIG}"]
             if trained_on and (folder / RESULT).exists() and "data.root" in now:
                 stored.append(f"--data.root={now['data.root']}")  # data may move; its pixels decide
-            before, _ = _build(stored)
+            before, _ = build(stored)
 
         for name in sorted(before.keys() | now.keys()):
             if before.get(name) != now.get(name):

@@ -14,6 +14,7 @@ SIZES = {
     "mnist/nptn": (17_420, None),
     "mnist/prc": (18_278, None),
     "mnist/prc_identity": (18_278, None),
+    "mnist/prc_tuned_identity": (19_906, None),
     "eth80/convnet_b": (110_924, 3_780),
     "eth80/convnet_b_1x1": (116_468, 3_780),
     "eth80/nptn_large_b": (189_428, 11_268),
