@@ -1,11 +1,14 @@
 """The docs' tables of accuracy and invariance, as Markdown."""
 
 import csv
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
 from prcn.report import tables
 from prcn.report.groups import Group
+
+Cast = dict[str, Group]  # a task's models, by their part
 
 # A task has at most one model for each part.
 PARTS = {
@@ -13,16 +16,50 @@ PARTS = {
         "PRC-NPTN (12, 3)",
         "PRC-NPTN C (8, 4)",
         "DenseNet-PRC (12, 4)",
-        "PRC-NPTN, tuned",
+        "PRC-NPTN (tuned)",
     ),
-    "ConvNet": ("ConvNet (36)", "ConvNet C", "DenseNet", "ConvNet, tuned"),
+    "ConvNet": ("ConvNet (36)", "ConvNet C", "DenseNet", "ConvNet (tuned)"),
     "NPTN": ("NPTN (12, 3)",),
-    "identity": ("PRC-NPTN (12, 3), identity", "PRC-NPTN C (8, 4), identity"),
+    "separable": ("Separable (tuned)",),
+    "maxout": ("Maxout (tuned)",),
+    "identity": (
+        "PRC-NPTN (12, 3), identity",
+        "PRC-NPTN C (8, 4), identity",
+        "PRC-NPTN (tuned), identity",
+    ),
 }
+_TAKEN_AWAY = {
+    "PRC-NPTN": "",
+    "identity": "the random wiring",
+    "separable": "the max",
+    "maxout": "the depthwise expansion and the wiring",
+    "ConvNet": "all of them",
+}
+_LEAD = "PRC-NPTN's lead"
 
 
-def _casts(groups: list[Group]) -> Iterator[tuple[str, dict[str, Group]]]:
-    """Each task that compares PRC-NPTN with a ConvNet, and its models by their part."""
+def task_name(group: Group) -> str:
+    """Shorter than `report`'s, which must suit any study."""
+    settings = group.settings
+    if group.data_set == "CIFAR10":
+        return "CIFAR-10, JPEG copy"
+    if group.data_set == "ETH80":
+        is_random = settings["data.protocol"] == "random"
+        return "ETH-80, random split" if is_random else "ETH-80, held-out objects"
+    words = ["MNIST"]
+    if rotation := settings.get("data.rotation"):
+        words.append(f"±{rotation:g}°")
+    if shift := settings.get("data.shift"):
+        words.append(f"±{shift} pixels")
+    if size := settings.get("data.train_size"):
+        words.append(f"{size:,} images")
+    if tested := settings.get("data.test_rotation"):
+        words.append(f"trained ±{settings['training.rotation']:g}°, tested ±{tested:g}°")
+    return ", ".join(words)
+
+
+def _casts(groups: list[Group]) -> Iterator[tuple[str, Cast]]:
+    """Each task that compares PRC-NPTN with a ConvNet."""
     for task in dict.fromkeys(group.task for group in groups):
         cast = {
             part: group
@@ -34,35 +71,58 @@ def _casts(groups: list[Group]) -> Iterator[tuple[str, dict[str, Group]]]:
             yield task, cast
 
 
-def _accuracy_and_size(group: Group) -> str:
+def _accuracy(group: Group) -> str:
     seeds = "" if len(group.runs) == 3 else f", n = {len(group.runs)}"
-    thousands = group.runs[0]["parameters"] / 1000
-    return f"{tables.mean_and_deviation(group.percent())} ({thousands:.0f}K{seeds})"
+    return tables.mean_and_deviation(group.percent()) + seeds
 
 
-def headline(papers: list[Group], tuned: list[Group]) -> str:
-    rows = [
-        {
-            "task": task,
-            "recipe": recipe,
-            "epochs": str(cast["PRC-NPTN"].runs[0]["epochs"]),
-            **{part: _accuracy_and_size(cast[part]) for part in ("ConvNet", "PRC-NPTN")},
-            "difference [95% CI]": tables.against(cast["PRC-NPTN"], cast["ConvNet"]),
-        }
-        for recipe, groups in (("the paper's", papers), ("tuned", tuned))
-        for task, cast in _casts(groups)
-    ]
+def _epochs(cast: Cast) -> str:
+    return str(cast["PRC-NPTN"].runs[0]["epochs"])
+
+
+def _recipe(cast: Cast) -> str:
+    return "tuned" if "tuned" in cast["PRC-NPTN"].model else "the paper's"
+
+
+def against_convnet(records: dict[str, list[Group]], chosen: list[tuple[str, str]]) -> str:
+    """A row for each chosen file of records and task."""
+    rows = []
+    for file, task in chosen:
+        cast = dict(_casts(records[file]))[task]
+        row = {"task": task, "recipe": _recipe(cast), "epochs": _epochs(cast)}
+        for part in "ConvNet", "PRC-NPTN":
+            thousands = cast[part].runs[0]["parameters"] / 1000
+            row[part] = f"{_accuracy(cast[part])} ({thousands:.0f}K)"
+        row[_LEAD] = tables.against(cast["PRC-NPTN"], cast["ConvNet"])
+        rows.append(row)
     return tables.markdown(rows)
 
 
-def leads(groups: list[Group]) -> str:
+def leads(studies: list[list[Group]], rivals: tuple[str, ...]) -> str:
+    """A row for each task that has one of the rivals."""
+    rows = []
+    for task, cast in itertools.chain.from_iterable(map(_casts, studies)):
+        if not set(rivals) & set(cast):
+            continue
+        row = {"task": task, "recipe": _recipe(cast), "epochs": _epochs(cast)}
+        row["PRC-NPTN"] = _accuracy(cast["PRC-NPTN"])
+        for part in rivals:
+            row[f"lead over {part}"] = tables.against(cast["PRC-NPTN"], cast.get(part))
+        rows.append(row)
+    return tables.markdown(rows)
+
+
+def parts(tuned: list[Group]) -> str:
+    cast = dict(_casts(tuned))["MNIST, ±90°"]
     rows = [
-        {"task": task}
-        | {
-            f"over {part}": tables.against(cast["PRC-NPTN"], cast.get(part))
-            for part in ("ConvNet", "NPTN", "identity")
+        {
+            "network": part,
+            "takes away": taken_away,
+            "parameters": f"{cast[part].runs[0]['parameters']:,}",
+            "test %": _accuracy(cast[part]),
+            _LEAD: tables.against(cast["PRC-NPTN"], cast[part]) if taken_away else "",
         }
-        for task, cast in _casts(groups)
+        for part, taken_away in _TAKEN_AWAY.items()
     ]
     return tables.markdown(rows)
 
@@ -74,6 +134,51 @@ def by_task(groups: list[Group]) -> str:
             del row["seconds"]  # the runs come from several machines
         sections.append(f"### {task}\n\n{tables.markdown(rows)}")
     return "\n\n".join(sections)
+
+
+def grid(groups: list[Group]) -> str:
+    """Ranked by validation accuracy, and without the test's, so that nothing is chosen on that."""
+    ranked = sorted(groups, key=lambda group: sum(group.percent("val_accuracy")), reverse=True)
+    rows = [
+        {
+            "G": str(group.settings["model.backbone.G"]),
+            "CMP": str(group.settings["model.backbone.CMP"]),
+            "runs": str(len(group.runs)),
+            "validation %": tables.mean_and_deviation(group.percent("val_accuracy")),
+            "parameters": f"{group.runs[0]['parameters']:,}",
+            "multiply-adds": f"{group.runs[0]['multiply_adds']:,}",
+        }
+        for group in ranked
+    ]
+    return tables.markdown(rows)
+
+
+def search(groups: list[Group]) -> str:
+    """One run a row, with what the choice rested on."""
+    rows = []
+    for group in groups:
+        settings, (run,) = group.settings, group.runs
+        network = "ConvNet"
+        if "model.backbone.G" in settings:
+            network = f"PRC ({settings['model.backbone.G']}, {settings['model.backbone.CMP']})"
+        changes = [
+            f"{name.removeprefix('training.')} {value:g}"
+            for name, value in sorted(settings.items())
+            if name.startswith("training.") and name not in ("training.flip", "training.border")
+        ]
+        rows.append(
+            {
+                "task": group.task,
+                "network": network,
+                "widths": ", ".join(map(str, settings["model.backbone.widths"])),
+                "rate, batch": f"{settings['model.lr']}, {settings['data.batch_size']}",
+                "training images alone": ", ".join(changes),
+                "epochs": str(run["epochs"]),
+                "validation %": f"{100 * run['val_accuracy']:.2f}",
+                "loss": f"{run['val_loss']:.3f}",
+            }
+        )
+    return tables.markdown(rows)
 
 
 def invariance(path: Path) -> str:

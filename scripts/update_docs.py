@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prcn.bench import present
-from prcn.report import plots, tables
+from prcn.report import paper, plots, tables
 from prcn.report.groups import Group, pool
 from prcn.report.runs import read_runs
 
@@ -18,6 +18,20 @@ from . import result_tables, warm_start_table
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+# The rows of three tables, each as a file of records and a task.
+HEADLINE = [
+    ("runs", "MNIST, ±90°"),
+    ("tuned", "MNIST, ±90°"),
+    ("runs", "ETH-80, random split"),
+    ("tuned", "ETH-80, held-out objects"),
+]
+TUNED = [
+    ("tuned", "MNIST, ±90°"),
+    ("tuned", "ETH-80, random split"),
+    ("tuned", "ETH-80, held-out objects"),
+]
+SMALL = [("runs", "ETH-80, random split"), ("runs", "ETH-80, held-out objects")]
 
 
 def _speed_headline(records: dict[str, Any]) -> str:
@@ -44,22 +58,40 @@ def _speed_headline(records: dict[str, Any]) -> str:
     return f"{tables.markdown(rows)}\n\nMeasured side by side on {records['cpu']['hardware']}."
 
 
-def blocks(papers: list[Group], tuned: list[Group]) -> dict[str, str]:
+def read_studies() -> dict[str, list[Group]]:
+    """The runs of each file of records, by its name."""
+    studies = {}
+    for path in sorted(RESULTS.glob("*.jsonl")):
+        studies[path.stem], _repeats = pool(read_runs([path]))
+        for group in studies[path.stem]:
+            # The pages give each recipe in words, so a label needs only the network.
+            group.model = paper.identify(group.settings)[1]
+            group.task = result_tables.task_name(group)
+    return studies
+
+
+def _accuracy_blocks(studies: dict[str, list[Group]]) -> dict[str, str]:
+    papers, tuned = studies["runs"], studies["tuned"]
+    return {
+        "accuracy": result_tables.against_convnet(studies, HEADLINE),
+        "leads": result_tables.leads([papers], ("ConvNet", "NPTN")),
+        "wiring": result_tables.leads([papers, tuned], ("identity",)),
+        "tuned-leads": result_tables.against_convnet(studies, TUNED),
+        "small": result_tables.against_convnet(studies, SMALL),
+        "invariance": result_tables.invariance(RESULTS / "invariance.csv"),
+        "runs": result_tables.by_task(papers),
+        "tuned": result_tables.by_task(tuned),
+        "search": result_tables.search(studies["search"]),
+    }
+
+
+def _speed_blocks() -> dict[str, str]:
     records = {
         path.stem: json.loads(path.read_text()) for path in RESULTS.glob("benchmarks/*.json")
     }
     benchmarks = dict.fromkeys(["cpu-against", "cpu-resnet"], "No record has been taken yet.")
     benchmarks |= {name: present.markdown(record) for name, record in records.items()}
-    return benchmarks | {
-        "shapes": present.shape_table(),
-        "speed": _speed_headline(records),
-        "accuracy": result_tables.headline(papers, tuned),
-        "warm-start": warm_start_table.markdown(),
-        "leads": result_tables.leads(papers),
-        "runs": result_tables.by_task(papers),
-        "tuned": result_tables.by_task(tuned),
-        "invariance": result_tables.invariance(RESULTS / "invariance.csv"),
-    }
+    return benchmarks | {"shapes": present.shape_table(), "speed": _speed_headline(records)}
 
 
 def updated(page: str, figures: dict[str, str]) -> str:
@@ -69,15 +101,18 @@ def updated(page: str, figures: dict[str, str]) -> str:
     return re.sub(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
-if __name__ == "__main__":
-    papers, tuned = (pool(read_runs([RESULTS / f"{n}.jsonl"]))[0] for n in ("runs", "tuned"))
-    for group in tuned:
-        group.model = "ConvNet, tuned" if group.runs[0]["backend"] == "torch" else "PRC-NPTN, tuned"
-    figures = blocks(papers, tuned)
+def main() -> None:
+    studies = read_studies()
+    figures = _speed_blocks() | _accuracy_blocks(studies)
+    figures["warm-start"] = warm_start_table.markdown()
     for path in PAGES:
         path.write_text(updated(path.read_text(encoding="utf-8"), figures), encoding="utf-8")
     for _, picture in (
-        *plots.accuracies(papers + tuned, RESULTS),
-        *plots.errors_by_level(papers, RESULTS),
+        *plots.accuracies(studies["runs"] + studies["tuned"], RESULTS),
+        *plots.errors_by_level(studies["runs"], RESULTS),
     ):
         print(f"Wrote {picture}")
+
+
+if __name__ == "__main__":
+    main()

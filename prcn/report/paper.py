@@ -12,6 +12,7 @@ _DENSE = {"growth": 12, "bottlenecks": 2}
 _TUNED = {"hidden": [], "pools": [2, 1, 2, 1, 2, 1]}
 _TUNED_DENSE = _TUNED | {"pointwise": False}
 _TUNED_PRC = _TUNED | {"G": 4, "CMP": 2, "widths": [16, 24, 24, 32, 32, 40, 48]}
+_TUNED_ETH = {"hidden": [], "pools": [2, 2, 2, 1, 2]}
 _FROM_THE_DATA = ("in_channels", "num_classes")
 _MEANING_OF_G = {
     "MNISTPRC": "filters per channel pair",
@@ -58,6 +59,19 @@ NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
     ),
     ("PRC-NPTN (tuned)", "PRCNet", _TUNED_PRC | _RANDOM, None),
     ("PRC-NPTN (tuned), identity", "PRCNet", _TUNED_PRC | _IDENTITY, None),
+    # Ours, for ETH-80.
+    (
+        "ConvNet (tuned)",
+        "ConvNet",
+        _TUNED_ETH | {"pointwise": False, "widths": [16, 24, 32, 32, 32, 32]},
+        None,
+    ),
+    (
+        "PRC-NPTN (tuned)",
+        "PRCNet",
+        _TUNED_ETH | _RANDOM | {"G": 4, "CMP": 2, "widths": [16, 32, 48, 64, 64, 80]},
+        None,
+    ),
 ]
 
 
