@@ -51,10 +51,6 @@ def task_name(group: Group) -> str:
         words.append(f"±{rotation:g}°")
     if shift := settings.get("data.shift"):
         words.append(f"±{shift} pixels")
-    if size := settings.get("data.train_size"):
-        words.append(f"{size:,} images")
-    if tested := settings.get("data.test_rotation"):
-        words.append(f"trained ±{settings['training.rotation']:g}°, tested ±{tested:g}°")
     return ", ".join(words)
 
 
@@ -123,6 +119,7 @@ def parts(tuned: list[Group]) -> str:
             _LEAD: tables.against(cast["PRC-NPTN"], cast[part]) if taken_away else "",
         }
         for part, taken_away in _TAKEN_AWAY.items()
+        if part in cast
     ]
     return tables.markdown(rows)
 
@@ -134,23 +131,6 @@ def by_task(groups: list[Group]) -> str:
             del row["seconds"]  # the runs come from several machines
         sections.append(f"### {task}\n\n{tables.markdown(rows)}")
     return "\n\n".join(sections)
-
-
-def grid(groups: list[Group]) -> str:
-    """Ranked by validation accuracy, and without the test's, so that nothing is chosen on that."""
-    ranked = sorted(groups, key=lambda group: sum(group.percent("val_accuracy")), reverse=True)
-    rows = [
-        {
-            "G": str(group.settings["model.backbone.G"]),
-            "CMP": str(group.settings["model.backbone.CMP"]),
-            "runs": str(len(group.runs)),
-            "validation %": tables.mean_and_deviation(group.percent("val_accuracy")),
-            "parameters": f"{group.runs[0]['parameters']:,}",
-            "multiply-adds": f"{group.runs[0]['multiply_adds']:,}",
-        }
-        for group in ranked
-    ]
-    return tables.markdown(rows)
 
 
 def search(groups: list[Group]) -> str:

@@ -19,9 +19,10 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# The rows of three tables, each as a file of records and a task.
+# The rows of four tables, each as a file of records and a task.
+SCHEDULES = [("runs", "MNIST, ±90°"), ("long", "MNIST, ±90°")]
 HEADLINE = [
-    ("runs", "MNIST, ±90°"),
+    *SCHEDULES,
     ("tuned", "MNIST, ±90°"),
     ("runs", "ETH-80, random split"),
     ("tuned", "ETH-80, held-out objects"),
@@ -74,6 +75,8 @@ def _accuracy_blocks(studies: dict[str, list[Group]]) -> dict[str, str]:
     papers, tuned = studies["runs"], studies["tuned"]
     return {
         "accuracy": result_tables.against_convnet(studies, HEADLINE),
+        "schedules": result_tables.against_convnet(studies, SCHEDULES),
+        "parts": result_tables.parts(tuned),
         "leads": result_tables.leads([papers], ("ConvNet", "NPTN")),
         "wiring": result_tables.leads([papers, tuned], ("identity",)),
         "tuned-leads": result_tables.against_convnet(studies, TUNED),
