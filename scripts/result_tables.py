@@ -72,12 +72,13 @@ def _accuracy(group: Group) -> str:
     return tables.mean_and_deviation(group.percent()) + seeds
 
 
-def _epochs(cast: Cast) -> str:
-    return str(cast["PRC-NPTN"].runs[0]["epochs"])
-
-
-def _recipe(cast: Cast) -> str:
-    return "tuned" if "tuned" in cast["PRC-NPTN"].model else "the paper's"
+def _first_columns(task: str, cast: Cast) -> dict[str, str]:
+    prc = cast["PRC-NPTN"]
+    return {
+        "task": task,
+        "recipe": "tuned" if "tuned" in prc.model else "the paper's",
+        "epochs": str(prc.runs[0]["epochs"]),
+    }
 
 
 def against_convnet(records: dict[str, list[Group]], chosen: list[tuple[str, str]]) -> str:
@@ -85,7 +86,7 @@ def against_convnet(records: dict[str, list[Group]], chosen: list[tuple[str, str
     rows = []
     for file, task in chosen:
         cast = dict(_casts(records[file]))[task]
-        row = {"task": task, "recipe": _recipe(cast), "epochs": _epochs(cast)}
+        row = _first_columns(task, cast)
         for part in "ConvNet", "PRC-NPTN":
             thousands = cast[part].runs[0]["parameters"] / 1000
             row[part] = f"{_accuracy(cast[part])} ({thousands:.0f}K)"
@@ -100,7 +101,7 @@ def leads(studies: list[list[Group]], rivals: tuple[str, ...]) -> str:
     for task, cast in itertools.chain.from_iterable(map(_casts, studies)):
         if not set(rivals) & set(cast):
             continue
-        row = {"task": task, "recipe": _recipe(cast), "epochs": _epochs(cast)}
+        row = _first_columns(task, cast)
         row["PRC-NPTN"] = _accuracy(cast["PRC-NPTN"])
         for part in rivals:
             row[f"lead over {part}"] = tables.against(cast["PRC-NPTN"], cast.get(part))
@@ -119,7 +120,6 @@ def parts(tuned: list[Group]) -> str:
             _LEAD: tables.against(cast["PRC-NPTN"], cast[part]) if taken_away else "",
         }
         for part, taken_away in _TAKEN_AWAY.items()
-        if part in cast
     ]
     return tables.markdown(rows)
 
