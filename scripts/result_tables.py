@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,6 +52,10 @@ def task_name(group: Group) -> str:
         words.append(f"±{rotation:g}°")
     if shift := settings.get("data.shift"):
         words.append(f"±{shift} pixels")
+    if train_size := settings.get("data.train_size"):
+        words.append(f"{train_size:,} images")
+    if tested := settings.get("data.test_rotation"):
+        words.append(f"trained at ±{settings['training.rotation']:g}°, tested at ±{tested:g}°")
     return ", ".join(words)
 
 
@@ -131,6 +136,30 @@ def by_task(groups: list[Group]) -> str:
             del row["seconds"]  # the runs come from several machines
         sections.append(f"### {task}\n\n{tables.markdown(rows)}")
     return "\n\n".join(sections)
+
+
+def grid(groups: list[Group]) -> str:
+    """Best first. It is for choosing, so it leaves out the test accuracy."""
+    metric = "val_accuracy"
+    ranked = sorted(groups, key=lambda group: statistics.mean(group.percent(metric)), reverse=True)
+    cells = {
+        (group.settings["model.backbone.G"], group.settings["model.backbone.CMP"]): group
+        for group in ranked
+    }
+    least_g = min(G for G, _ in cells)
+    rows = [
+        {
+            "G": str(G),
+            "CMP": str(CMP),
+            "validation %": tables.mean_and_deviation(group.percent(metric)),
+            "lead over CMP = 1": tables.against(group, cells[G, 1], metric),
+            f"lead over G = {least_g}": tables.against(group, cells[least_g, CMP], metric),
+            "parameters": f"{group.runs[0]['parameters']:,}",
+            "multiply-adds": f"{group.runs[0]['multiply_adds']:,}",
+        }
+        for (G, CMP), group in cells.items()
+    ]
+    return tables.markdown(rows)
 
 
 def search(groups: list[Group]) -> str:

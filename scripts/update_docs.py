@@ -84,6 +84,7 @@ def _accuracy_blocks(studies: dict[str, list[Group]]) -> dict[str, str]:
         "invariance": result_tables.invariance(RESULTS / "invariance.csv"),
         "runs": result_tables.by_task(papers),
         "tuned": result_tables.by_task(tuned),
+        "grid": result_tables.grid(studies["grid"]),
         "search": result_tables.search(studies["search"]),
     }
 
@@ -113,6 +114,7 @@ def main() -> None:
     for _, picture in (
         *plots.accuracies(studies["runs"] + studies["tuned"], RESULTS),
         *plots.errors_by_level(studies["runs"], RESULTS),
+        *plots.heat_maps(studies["grid"], RESULTS),
     ):
         print(f"Wrote {picture}")
 

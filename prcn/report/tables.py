@@ -22,12 +22,12 @@ def mean_and_deviation(values: list[float]) -> str:
     return f"{statistics.mean(values):.2f}{spread}"
 
 
-def against(group: Group, baseline: Group | None) -> str:
+def against(group: Group, baseline: Group | None, metric: str = "test_accuracy") -> str:
     if baseline is None:
         return ""
     if group is baseline:
         return "baseline"
-    gap, margin = difference(group.percent(), baseline.percent())
+    gap, margin = difference(group.percent(metric), baseline.percent(metric))
     if margin is None:
         return f"{gap:+.2f}"
     return f"{gap:+.2f} [{gap - margin:+.2f}, {gap + margin:+.2f}]"
