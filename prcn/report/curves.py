@@ -1,6 +1,7 @@
 """Plots of test accuracy against one data setting, with a line for each model."""
 
 import itertools
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ _TEST_RANGES = {
     "occlusion": "test occlusion (share of the image)",
 }
 _MOST_TICKS = 10
+_SIZE = "data.train_size"
+_EPOCHS_IN_LABEL = re.compile(r", max_epochs=-?\d+")
 
 
 def by_test_range(groups: list[Group], out: Path, suffixes: Suffixes = (".png",)) -> Iterator[Plot]:
@@ -33,21 +36,37 @@ def by_test_range(groups: list[Group], out: Path, suffixes: Suffixes = (".png",)
 
 
 def by_train_size(groups: list[Group], out: Path, suffixes: Suffixes = (".png",)) -> Iterator[Plot]:
-    yield from _curves(groups, "data.train_size", "training images", out, suffixes)
+    yield from _curves(groups, _SIZE, "training images", out, suffixes)
 
 
 def _place(group: Group, setting: str) -> float | None:
-    if setting == "data.train_size":  # release 0.1.0 did not record the size of the whole set
+    if setting == _SIZE:  # release 0.1.0 did not record the size of the whole set
         return group.settings.get(setting) or group.runs[0].get("train_samples")
     return float(group.settings.get(setting, 0))
 
 
-def _lines(family: list[Group], setting: str) -> dict[str, Line]:
+def _epochs_by_size(family: list[Group]) -> dict[float, int]:
+    """Each size's epochs, if they follow the size alone, as when a study keeps the steps equal."""
+    epochs: dict[float, int] = {}
+    for group in family:
+        size, own = _place(group, _SIZE), group.settings.get("trainer.max_epochs")
+        if size is None or own is None or epochs.setdefault(size, own) != own:
+            return {}
+    return epochs if len(set(epochs.values())) > 1 else {}
+
+
+def _lines(family: list[Group], setting: str, epochs_on_axis: bool) -> dict[str, Line]:
     lines: dict[str, Line] = defaultdict(dict)
     for group in family:
+        model = _EPOCHS_IN_LABEL.sub("", group.model) if epochs_on_axis else group.model
         if (place := _place(group, setting)) is not None:
-            lines[group.model][place] = group.percent()
+            lines[model][place] = group.percent()
     return lines
+
+
+def _tick_label(place: float, epochs: dict[float, int]) -> str:
+    label = f"{place:,.10g}"
+    return f"{label}\n({epochs[place]:,} epochs)" if epochs else label
 
 
 def _curves(
@@ -56,7 +75,8 @@ def _curves(
     """A plot for each set of tasks that differ in this setting alone."""
     numbers = itertools.count(1)
     for family in partition(groups, ignoring=lambda name: name == setting or not is_data(name)):
-        lines = _lines(family, setting)
+        epochs = _epochs_by_size(family) if setting == _SIZE else {}
+        lines = _lines(family, setting, epochs_on_axis=bool(epochs))
         if not any(len(line) > 1 for line in lines.values()):
             continue
         short_name = setting.removeprefix("data.").replace("_", "-")
@@ -69,12 +89,12 @@ def _curves(
             for number, (entry, line) in enumerate(zip(legend, lines.values(), strict=True)):
                 places = sorted(line)
                 draw_line(axes, number, entry, places, [line[place] for place in places])
-            if setting == "data.train_size":
+            if setting == _SIZE:
                 axes.set_xscale("log")
                 axes.minorticks_off()
             ticks = sorted({place for line in lines.values() for place in line})
             ticks = ticks[:: 1 + len(ticks) // _MOST_TICKS]
-            axes.set_xticks(ticks, [f"{tick:,.10g}" for tick in ticks])
+            axes.set_xticks(ticks, [_tick_label(tick, epochs) for tick in ticks])
             drawing.legend(*axes.get_legend_handles_labels(), loc="outside upper left", fontsize=8)
             explain_g(drawing, family)
         caption = f"{shared_task(family)}: test accuracy by {label}, mean ± standard deviation."

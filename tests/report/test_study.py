@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 from matplotlib.figure import Figure
 
 from prcn.grids import read_grid
@@ -92,6 +93,33 @@ def test_accuracy_by_train_size(tmp_path, runs, drawings):
     assert ["## MNIST, train_size=all"] in report(runs, tmp_path / "out")
     lines = lines_of(drawings["accuracy-by-train-size-1"])
     assert lines == {"ConvNet (36)": [(100, 60), (1000, 80), (60000, 90)]}
+
+
+def write_run_of_size(runs, accuracy, size, epochs):
+    path = write_run(runs, accuracy, 0, train_size=size) / "config.yaml"
+    config = yaml.safe_load(path.read_text()) | {"trainer": {"max_epochs": epochs}}
+    path.write_text(yaml.safe_dump(config))
+
+
+def test_epochs_that_follow_the_train_size_go_on_the_axis(tmp_path, runs, drawings):
+    write_run_of_size(runs, 0.6, size=100, epochs=50)
+    write_run_of_size(runs, 0.8, size=1000, epochs=5)
+    report(runs, tmp_path / "out")
+    drawing = drawings["accuracy-by-train-size-1"]
+    assert lines_of(drawing) == {"ConvNet (36)": [(100, 60), (1000, 80)]}
+    ticks = [label.get_text() for label in drawing.axes[0].get_xticklabels()]
+    assert ticks == ["100\n(50 epochs)", "1,000\n(5 epochs)"]
+
+
+def test_two_schedules_at_one_train_size_stay_two_lines(tmp_path, runs, drawings):
+    for epochs, accuracy in (5, 0.6), (50, 0.7):
+        write_run_of_size(runs, accuracy, size=100, epochs=epochs)
+        write_run_of_size(runs, accuracy + 0.2, size=1000, epochs=epochs)
+    report(runs, tmp_path / "out")
+    assert lines_of(drawings["accuracy-by-train-size-1"]) == {
+        "ConvNet (36), max_epochs=5": [(100, 60), (1000, 80)],
+        "ConvNet (36), max_epochs=50": [(100, 70), (1000, 90)],
+    }
 
 
 @pytest.mark.parametrize(
