@@ -24,6 +24,7 @@ SCHEDULES = [("runs", "MNIST, ±90°"), ("long", "MNIST, ±90°")]
 HEADLINE = [
     *SCHEDULES,
     ("tuned", "MNIST, ±90°"),
+    ("few-images", "MNIST, ±90°, 500 images"),
     ("runs", "ETH-80, random split"),
     ("tuned", "ETH-80, held-out objects"),
 ]
@@ -79,11 +80,14 @@ def _accuracy_blocks(studies: dict[str, list[Group]]) -> dict[str, str]:
         "parts": result_tables.parts(tuned),
         "leads": result_tables.leads([papers], ("ConvNet", "NPTN")),
         "wiring": result_tables.leads([papers, tuned], ("identity",)),
+        "few-images": result_tables.leads([studies["few-images"]], ("ConvNet", "separable")),
+        "beyond-range": result_tables.leads([studies["beyond-range"]], ("ConvNet", "separable")),
         "tuned-leads": result_tables.against_convnet(studies, TUNED),
         "small": result_tables.against_convnet(studies, SMALL),
         "invariance": result_tables.invariance(RESULTS / "invariance.csv"),
         "runs": result_tables.by_task(papers),
         "tuned": result_tables.by_task(tuned),
+        "harder-tasks": result_tables.by_task(studies["few-images"] + studies["beyond-range"]),
         "grid": result_tables.grid(studies["grid"]),
         "search": result_tables.search(studies["search"]),
     }
