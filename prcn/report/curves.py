@@ -49,9 +49,13 @@ def _epochs_by_size(family: list[Group]) -> dict[float, int]:
     """Each size's epochs, if they follow the size alone, as when a study keeps the steps equal."""
     epochs: dict[float, int] = {}
     for group in family:
-        size, own = _place(group, _SIZE), group.settings.get("trainer.max_epochs")
-        if size is None or own is None or epochs.setdefault(size, own) != own:
+        size = _place(group, _SIZE)
+        max_epochs = group.settings.get("trainer.max_epochs")
+        if size is None or max_epochs is None:
             return {}
+        if size in epochs and epochs[size] != max_epochs:
+            return {}
+        epochs[size] = max_epochs
     return epochs if len(set(epochs.values())) > 1 else {}
 
 

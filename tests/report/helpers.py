@@ -13,7 +13,9 @@ CONVNET = {
 }
 
 
-def write_run(folder, accuracy, seed, backbone=CONVNET, lr=0.1, pixels="a", **data):
+def write_run(
+    folder, accuracy, seed, backbone=CONVNET, lr=0.1, pixels="a", max_epochs=None, **data
+):
     folder = folder / str(len(list(folder.iterdir())))
     folder.mkdir()
     data = {
@@ -23,6 +25,8 @@ def write_run(folder, accuracy, seed, backbone=CONVNET, lr=0.1, pixels="a", **da
         "shift": 0,
     } | data
     config = {"seed_everything": seed, "model": {"backbone": backbone, "lr": lr}, "data": data}
+    if max_epochs is not None:
+        config["trainer"] = {"max_epochs": max_epochs}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     result = {
         "test_accuracy": accuracy,

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 from matplotlib.figure import Figure
 
 from prcn.grids import read_grid
@@ -95,15 +94,9 @@ def test_accuracy_by_train_size(tmp_path, runs, drawings):
     assert lines == {"ConvNet (36)": [(100, 60), (1000, 80), (60000, 90)]}
 
 
-def write_run_of_size(runs, accuracy, size, epochs):
-    path = write_run(runs, accuracy, 0, train_size=size) / "config.yaml"
-    config = yaml.safe_load(path.read_text()) | {"trainer": {"max_epochs": epochs}}
-    path.write_text(yaml.safe_dump(config))
-
-
 def test_epochs_that_follow_the_train_size_go_on_the_axis(tmp_path, runs, drawings):
-    write_run_of_size(runs, 0.6, size=100, epochs=50)
-    write_run_of_size(runs, 0.8, size=1000, epochs=5)
+    write_run(runs, 0.6, 0, train_size=100, max_epochs=50)
+    write_run(runs, 0.8, 0, train_size=1000, max_epochs=5)
     report(runs, tmp_path / "out")
     drawing = drawings["accuracy-by-train-size-1"]
     assert lines_of(drawing) == {"ConvNet (36)": [(100, 60), (1000, 80)]}
@@ -113,8 +106,8 @@ def test_epochs_that_follow_the_train_size_go_on_the_axis(tmp_path, runs, drawin
 
 def test_two_schedules_at_one_train_size_stay_two_lines(tmp_path, runs, drawings):
     for epochs, accuracy in (5, 0.6), (50, 0.7):
-        write_run_of_size(runs, accuracy, size=100, epochs=epochs)
-        write_run_of_size(runs, accuracy + 0.2, size=1000, epochs=epochs)
+        write_run(runs, accuracy, 0, train_size=100, max_epochs=epochs)
+        write_run(runs, accuracy + 0.2, 0, train_size=1000, max_epochs=epochs)
     report(runs, tmp_path / "out")
     assert lines_of(drawings["accuracy-by-train-size-1"]) == {
         "ConvNet (36), max_epochs=5": [(100, 60), (1000, 80)],
