@@ -22,6 +22,8 @@ _FORWARD_WARPS = 8
 # are not read from the card: they are two blocks and eight warps for each of an H100's 132 SMs.
 _ENOUGH_BLOCKS = 2 * 132
 _ENOUGH_WARPS = 8 * 132
+_MANY_WARPS = 32 * 132
+_MAPS_PER_WARP = 16
 _FILTER_GRADIENT_BLOCKS = 2048
 # Torch adds the filter gradient's shares. From 256 on, its order may follow the card's SM count.
 _MOST_SHARES = 255
@@ -39,6 +41,11 @@ def why_unavailable() -> str | None:
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def _evened(total: int, most: int) -> int:
+    """The smallest share that cuts `total` into as few pieces as `most` would. At least 1."""
+    return _ceil_div(total, _ceil_div(total, max(1, most)))
 
 
 def fuses(shape: ConvShape) -> bool:
@@ -62,6 +69,7 @@ def _conv_program(shape: ConvShape, dtype: torch.dtype) -> Program:
     rows = min((9, 8, 7, 4), key=lambda rows: _ceil_div(out_h, rows) * (rows + kernel_h - 1))
     if out_h == 1:  # a signal
         rows = 1
+    is_small = max(shape.kernel) <= 5
     return runtime.program(
         "conv",
         dtype,
@@ -72,19 +80,26 @@ def _conv_program(shape: ConvShape, dtype: torch.dtype) -> Program:
         WARPS=_FORWARD_WARPS,
         THREADS=_GRADIENT_THREADS,
         FILTERS_AT_ONCE=min(4, 52 // (shape.taps + 1)),  # 52 sums fit in registers
+        ONE_CHANNEL=int(shape.channels == 1),
+        # The blocks that must fit on an SM, which limits a thread's registers.
+        FORWARD_BLOCKS=2 if is_small else 1,
+        INPUT_GRADIENT_BLOCKS=4 if is_small else 2,
+        FILTER_GRADIENT_BLOCKS=3 if is_small and dtype == torch.float32 else 2,
     )
 
 
 class ConvPlan:
     """How one shape is specialised, cut into columns and launched.
 
-    The self-check passes `program`, to try a large shape's kernels on a small one.
+    The self-check passes `program`, to try a large shape's kernels on a small one. It then gets
+    the runs of outputs that a large batch would.
     """
 
     def __init__(
         self, shape: ConvShape, dtype: torch.dtype, program: Program | None = None
     ) -> None:
         self.shape, self.program = shape, program or _conv_program(shape, dtype)
+        self._many_warps = 1 if program else _MANY_WARPS
         (height, width), (out_h, out_w) = shape.size, shape.out_size
         rows = self.program.macro("ROWS")
         self.filters_at_once = self.program.macro("FILTERS_AT_ONCE")
@@ -111,7 +126,8 @@ class ConvPlan:
         self.input_gradient = self._plan_input_gradient()
         self.filter_gradient = self._plan_filter_gradient()
         blocks = _ceil_div(shape.maps, _GRADIENT_THREADS)
-        self.invert = Launch(self.program, "invert", (blocks,), (_GRADIENT_THREADS,), shape.maps)
+        wiring = shape.maps, shape.pool_size, shape.units // shape.outputs
+        self.invert = Launch(self.program, "invert", (blocks,), (_GRADIENT_THREADS,), *wiring)
 
     def _usual_warps(self, columns: int) -> int:
         return _ceil_div(columns // self.shape.batch * _USUAL_BATCH, _WARP)
@@ -124,13 +140,17 @@ class ConvPlan:
         parts = _ceil_div(per_output, units_per_part)
 
         column_blocks = _ceil_div(self.out_columns, _WARP)
-        outputs_that_fit = _FORWARD_WARPS // parts
-        outputs_that_leave_enough_blocks = max(1, column_blocks * outputs // _ENOUGH_BLOCKS)
-        most_outputs = min(outputs_that_fit, outputs_that_leave_enough_blocks)
-        block_outputs = _ceil_div(outputs, _ceil_div(outputs, most_outputs))  # evened out
-        grid = (column_blocks * _ceil_div(outputs, block_outputs),)
-        block = _WARP, block_outputs * parts
-        return Launch(self.program, "conv_forward", grid, block, *self.sizes, parts)
+        run = 1
+        if parts == 1:  # a warp that has few maps spends most of its time finding its place
+            wanted_run = _ceil_div(_MAPS_PER_WARP, self.shape.maps // outputs)
+            run = _evened(outputs, min(wanted_run, column_blocks * outputs // self._many_warps))
+        runs = _ceil_div(outputs, run)
+
+        runs_that_leave_enough_blocks = column_blocks * runs // _ENOUGH_BLOCKS
+        block_runs = _evened(runs, min(_FORWARD_WARPS // parts, runs_that_leave_enough_blocks))
+        grid = (column_blocks * _ceil_div(runs, block_runs),)
+        block = _WARP, block_runs * parts
+        return Launch(self.program, "conv_forward", grid, block, *self.sizes, parts, run)
 
     def _plan_input_gradient(self) -> Launch:
         shape, parts = self.shape, 1
@@ -180,17 +200,17 @@ class ConvPlan:
         # A saved-tensor hook may have changed their layout.
         connectome, winners = connectome.contiguous(), winners.contiguous()
         # Not cached: the connectome may be rewritten, and a CUDA graph must own what it reads.
-        places = connectome.new_empty(shape.maps, dtype=torch.int32)
-        launches: list[tuple[Launch, tuple[Tensor, ...]]] = [(self.invert, (connectome, places))]
+        routes = connectome.new_empty(shape.maps, 4, dtype=torch.int32)
+        launches: list[tuple[Launch, tuple[Tensor, ...]]] = [(self.invert, (connectome, routes))]
         x_grad = sums = None
         if needs_input:
             x_grad = x.new_empty(*x.shape)
-            tensors = grad, weight.contiguous(), places, winners, x_grad
+            tensors = grad, weight.contiguous(), routes, winners, x_grad
             launches.append((self.input_gradient, tensors))
         if needs_filters:
             _, shares = self.filter_gradient.grid
             sums = x.new_empty(shares, shape.maps * (shape.taps + 1), dtype=torch.float32)
-            launches.append((self.filter_gradient, (grad, x.contiguous(), places, winners, sums)))
+            launches.append((self.filter_gradient, (grad, x.contiguous(), routes, winners, sums)))
         runtime.queue(x.device, *launches)
         if sums is None:
             return x_grad, None, None

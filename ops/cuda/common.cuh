@@ -16,6 +16,7 @@ typedef ELEMENT Element;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 #ifdef __CUDA_ARCH__
 DEVICE float half_to_float(unsigned short bits) {

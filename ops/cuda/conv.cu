@@ -7,6 +7,7 @@
 // shared memory, in a fixed order.
 
 constexpr int WARP = 32, TAPS = KH * KW, WINDOW_ROWS = ROWS + KH - 1;
+constexpr unsigned MINUS_INFINITY = 0xff800000;
 
 #define SIZES                                                                              \
   int batch, int channels, int filters, int pool_size, int outputs, int height, int width, \
@@ -28,12 +29,15 @@ struct Column {
 
 DEVICE bool inside(int index, int size) { return (unsigned)index < (unsigned)size; }
 
-// KW pixels of an input row, with zeros for the padding.
-DEVICE void load_row(const Element* __restrict__ plane, int y, int left, int height, int width,
-                     float (&row)[KW]) {
-  UNROLL for (int kx = 0; kx < KW; kx++)
-    row[kx] =
-        inside(y, height) && inside(left + kx, width) ? widen(plane[y * width + left + kx]) : 0.f;
+// The input under a column's filters, with zeros for the padding.
+typedef float Window[WINDOW_ROWS][KW];
+
+DEVICE void load_window(const Element* __restrict__ plane, int top, int left, int height, int width,
+                        Window& window) {
+  const Element* row = plane + top * width + left;
+  UNROLL for (int y = 0; y < WINDOW_ROWS; y++, row += width)
+    UNROLL for (int kx = 0; kx < KW; kx++)
+      window[y][kx] = inside(top + y, height) && inside(left + kx, width) ? widen(row[kx]) : 0.f;
 }
 
 DEVICE void load_filter(const Element* __restrict__ weight, int map, float (&filter)[TAPS]) {
@@ -41,99 +45,120 @@ DEVICE void load_filter(const Element* __restrict__ weight, int map, float (&fil
     filter[tap] = widen(weight[(i64)map * TAPS + tap]);
 }
 
-// The warps of a block work on the same columns, so they share the input in L1. An output has
-// `parts` neighbouring warps, which take its units in turn.
-extern "C" __global__ void __launch_bounds__(WARPS * WARP, 1)
+// One map's values in a column.
+DEVICE void convolve(const Window& window, const Element* __restrict__ weight,
+                     const Element* __restrict__ bias, int map, float (&value)[ROWS]) {
+  const float offset = bias ? widen(bias[map]) : 0.f;
+  float filter[TAPS];
+  load_filter(weight, map, filter);
+  UNROLL for (int r = 0; r < ROWS; r++)
+    value[r] = offset;
+  UNROLL for (int y = 0; y < WINDOW_ROWS; y++)
+    UNROLL for (int ky = 0; ky < KH; ky++)
+      if (inside(y - ky, ROWS)) UNROLL for (int kx = 0; kx < KW; kx++)
+          value[y - ky] += filter[ky * KW + kx] * window[y][kx];
+}
+
+// The warps of a block work on the same columns, so they share the input in L1. Either a warp makes
+// `run` outputs, or an output has `parts` neighbouring warps, which take its units in turn.
+extern "C" __global__ void __launch_bounds__(WARPS * WARP, FORWARD_BLOCKS)
     conv_forward(const Element* __restrict__ x, const Element* __restrict__ weight,
                  const Element* __restrict__ bias, const i64* __restrict__ connectome,
-                 Element* __restrict__ out, u8* __restrict__ winners, SIZES, int parts) {
+                 Element* __restrict__ out, u8* __restrict__ winners, SIZES, int parts, int run) {
   __shared__ float part_sums[WARPS][ROWS][WARP];
-  const unsigned block_outputs = blockDim.y / parts;
+  const unsigned block_outputs = blockDim.y / parts * run;
   const unsigned output_blocks = (outputs + block_outputs - 1) / block_outputs;
-  const int output = blockIdx.x % output_blocks * block_outputs + threadIdx.y / parts;
+  const int first_output = blockIdx.x % output_blocks * block_outputs + threadIdx.y / parts * run;
   const int part = threadIdx.y % parts;
   const Column column((Index)(blockIdx.x / output_blocks) * WARP + threadIdx.x, out_h, out_w);
-  const bool exists = column.image < (Index)batch && output < outputs;
   const int maps = channels * filters, units = maps / pool_size, per_output = units / outputs;
   const int pixels = height * width, out_pixels = out_h * out_w;
   const int corner = column.top * out_w + column.x;
+  const int top = column.top - pad_top, left = column.x - pad_left;
   const Element* image = x + (i64)column.image * channels * pixels;
 
-  float sum[ROWS] = {};
-  const int end = exists ? (output + 1) * per_output : 0;
-  for (int unit = output * per_output + part; unit < end; unit += parts) {
-    float best[ROWS] = {};
-    int winner[ROWS] = {};
-    for (int slot = 0; slot < pool_size; slot++) {
-      const int map = within(connectome[unit * pool_size + slot], maps);
-      const Element* plane = image + (i64)((unsigned)map / filters) * pixels;
-      const float offset = bias ? widen(bias[map]) : 0.f;
-      float filter[TAPS], value[ROWS];
-      load_filter(weight, map, filter);
+  Window window;
+  if (ONE_CHANNEL && column.image < (Index)batch)  // all maps read the same pixels
+    load_window(image, top, left, height, width, window);
+
+  NO_UNROLL for (int output = first_output; output < first_output + run; output++) {
+    const bool exists = column.image < (Index)batch && output < outputs;
+    const int end = exists ? (output + 1) * per_output : 0;
+    float sum[ROWS] = {};
+    NO_UNROLL for (int unit = output * per_output + part; unit < end; unit += parts) {
+      float best[ROWS];
+      int winner[ROWS] = {};
       UNROLL for (int r = 0; r < ROWS; r++)
-        value[r] = offset;
-      UNROLL for (int y = 0; y < WINDOW_ROWS; y++) {
-        float row[KW];
-        load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
-        UNROLL for (int ky = 0; ky < KH; ky++)
-          if (inside(y - ky, ROWS)) UNROLL for (int kx = 0; kx < KW; kx++)
-              value[y - ky] += filter[ky * KW + kx] * row[kx];
+        best[r] = __uint_as_float(MINUS_INFINITY);
+      NO_UNROLL for (int slot = 0; slot < pool_size; slot++) {
+        const int map = within(connectome[unit * pool_size + slot], maps);
+        const Element* plane = image + (i64)((unsigned)map / filters) * pixels;
+        if (!ONE_CHANNEL) load_window(plane, top, left, height, width, window);
+        float value[ROWS];
+        convolve(window, weight, bias, map, value);
+        UNROLL for (int r = 0; r < ROWS; r++)
+          if (beats(value[r], best[r])) best[r] = value[r], winner[r] = slot;
       }
       UNROLL for (int r = 0; r < ROWS; r++)
-        if (slot == 0 || beats(value[r], best[r])) best[r] = value[r], winner[r] = slot;
+        sum[r] += best[r];
+      if (!winners) continue;
+      u8* to = winners + ((i64)column.image * units + unit) * out_pixels + corner;
+      UNROLL for (int r = 0; r < ROWS; r++, to += out_w)
+        if (column.top + r < out_h) *to = winner[r];
     }
-    const i64 first = ((i64)column.image * units + unit) * out_pixels + corner;
-    UNROLL for (int r = 0; r < ROWS; r++) {
-      sum[r] += best[r];
-      if (winners && column.top + r < out_h) winners[first + r * out_w] = winner[r];
+    if (parts > 1) {
+      UNROLL for (int r = 0; r < ROWS; r++)
+        part_sums[threadIdx.y][r][threadIdx.x] = sum[r];
+      __syncthreads();  // every part has been written
     }
-  }
-  if (parts > 1) {
-    UNROLL for (int r = 0; r < ROWS; r++)
-      part_sums[threadIdx.y][r][threadIdx.x] = sum[r];
-    __syncthreads();  // every part has been written
-  }
 
-  if (part > 0 || !exists) return;
-  for (int other = 1; other < parts; other++)
-    UNROLL for (int r = 0; r < ROWS; r++)
-      sum[r] += part_sums[threadIdx.y + other][r][threadIdx.x];
-  Element* to = out + ((i64)column.image * outputs + output) * out_pixels + corner;
-  UNROLL for (int r = 0; r < ROWS; r++)
-    if (column.top + r < out_h) narrow(sum[r] / per_output, to[r * out_w]);
+    if (part > 0 || !exists) return;
+    NO_UNROLL for (int other = 1; other < parts; other++)
+      UNROLL for (int r = 0; r < ROWS; r++)
+        sum[r] += part_sums[threadIdx.y + other][r][threadIdx.x];
+    if (per_output > 1) UNROLL for (int r = 0; r < ROWS; r++)
+        sum[r] /= per_output;
+    Element* to = out + ((i64)column.image * outputs + output) * out_pixels + corner;
+    UNROLL for (int r = 0; r < ROWS; r++, to += out_w)
+      if (column.top + r < out_h) narrow(sum[r], *to);
+  }
 }
 
-// Finds each map's place in the connectome.
-extern "C" __global__ void invert(const i64* __restrict__ connectome, int* __restrict__ places,
-                                  int maps) {
-  const int place = blockIdx.x * blockDim.x + threadIdx.x;
-  if (place < maps) places[within(connectome[place], maps)] = place;
+// Where the connectome sends a map.
+struct alignas(16) Route {
+  int unit, slot, output, unused;
+};
+
+// Divides once for each map, so that the gradients' loops need not.
+extern "C" __global__ void invert(const i64* __restrict__ connectome, Route* __restrict__ routes,
+                                  int maps, int pool_size, int per_output) {
+  const int place = blockIdx.x * blockDim.x + threadIdx.x, unit = place / pool_size;
+  if (place < maps)
+    routes[within(connectome[place], maps)] = {unit, place % pool_size, unit / per_output, 0};
 }
 
-// A map's gradient, but for the mean's factor: its output's where the map won, and zero elsewhere.
-struct MapGradient {
-  int unit, slot, output, units, outputs, out_h, out_w;
+// The maps' gradients in a column, but for the mean's factor: an output's where the map won, and
+// zero elsewhere.
+struct MapGradients {
+  const Element* grad;
+  const u8* winners;
+  int top, units, outputs, out_h, out_w;
 
-  DEVICE MapGradient() {}
-  DEVICE MapGradient(int place, int maps, int pool_size, int outputs, int out_h, int out_w)
-      : units(maps / pool_size), outputs(outputs), out_h(out_h), out_w(out_w) {
-    const unsigned safe_place = within(place, maps);
-    unit = safe_place / pool_size;
-    slot = safe_place - unit * pool_size;
-    output = (unsigned)unit / (units / outputs);
-  }
+  DEVICE MapGradients(const Element* grad, const u8* winners, i64 image, int top, int x, int units,
+                      int outputs, int out_h, int out_w)
+      : grad(grad + image * outputs * (out_h * out_w) + (top * out_w + x)),
+        winners(winners + image * units * (out_h * out_w) + (top * out_w + x)),
+        top(top), units(units), outputs(outputs), out_h(out_h), out_w(out_w) {}
 
   template <int COUNT>
-  DEVICE void load(const Element* __restrict__ grad, const u8* __restrict__ winners, i64 image,
-                   int top, int x, float (&values)[COUNT]) const {
-    const Element* grad_plane = grad + (image * outputs + output) * (out_h * out_w);
-    const u8* winner_plane = winners + (image * units + unit) * (out_h * out_w);
-    UNROLL for (int r = 0; r < COUNT; r++) {
+  DEVICE void load(Route route, float (&values)[COUNT]) const {
+    const Element* grad_row = grad + (i64)within(route.output, outputs) * (out_h * out_w);
+    const u8* winner_row = winners + (i64)within(route.unit, units) * (out_h * out_w);
+    UNROLL for (int r = 0; r < COUNT; r++, grad_row += out_w, winner_row += out_w) {
       const bool exists = inside(top + r, out_h);
-      const int pixel = (top + r) * out_w + x;
-      const float value = exists ? widen(grad_plane[pixel]) : 0.f;
-      const int winner = exists ? winner_plane[pixel] : 0;
-      values[r] = winner == slot ? value : 0.f;
+      const float value = exists ? widen(*grad_row) : 0.f;
+      const int winner = exists ? *winner_row : 0;
+      values[r] = winner == route.slot ? value : 0.f;
     }
   }
 };
@@ -142,9 +167,9 @@ struct MapGradient {
 // over all filters, what it sends to each of KW input columns. Neighbours exchange those sums once,
 // at the end. Blocks overlap by KW - 1 columns, so that each result has all of its neighbours.
 // The block's blockDim.y rows of threads are the parts, which take the channel's filters in turn.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, INPUT_GRADIENT_BLOCKS)
     conv_input_gradient(const Element* __restrict__ grad, const Element* __restrict__ weight,
-                        const int* __restrict__ places, const u8* __restrict__ winners,
+                        const Route* __restrict__ routes, const u8* __restrict__ winners,
                         Element* __restrict__ x_grad, SIZES) {
   __shared__ float exchange[KW][ROWS][THREADS];
   const int channel = blockIdx.x % channels, maps = channels * filters;
@@ -155,13 +180,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Column column(number < 0 ? 0 : number, height, max(width, out_w));
   const bool exists = number >= 0 && column.image < (Index)batch;
 
+  const int units = maps / pool_size, first_row = column.top + pad_top - (KH - 1);
+  const MapGradients gradients(grad, winners, column.image, first_row, column.x, units, outputs,
+                               out_h, out_w);
+
   float sent[KW][ROWS] = {};
   if (exists && column.x < out_w)
-    for (int map = channel * filters + part; map < (channel + 1) * filters; map += parts) {
+    NO_UNROLL for (int map = channel * filters + part; map < (channel + 1) * filters; map += parts) {
       float filter[TAPS], values[WINDOW_ROWS];
       load_filter(weight, map, filter);
-      MapGradient(places[map], maps, pool_size, outputs, out_h, out_w)
-          .load(grad, winners, column.image, column.top + pad_top - (KH - 1), column.x, values);
+      gradients.load(routes[map], values);
       UNROLL for (int ky = 0; ky < KH; ky++)
         UNROLL for (int kx = 0; kx < KW; kx++)
           UNROLL for (int r = 0; r < ROWS; r++)
@@ -173,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __syncthreads();
 
   if (!exists || column.x >= width || lane < lead || lane >= lanes - pad_left) return;
-  const int per_output = maps / pool_size / outputs;
+  const int per_output = units / outputs;
   Element* plane = x_grad + ((i64)column.image * channels + channel) * (height * width);
   for (int r = part; r < ROWS && column.top + r < height; r += parts) {
     float sum = 0;
@@ -187,9 +215,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // A block sums the gradients of a few filters of one channel over its share of the columns, and
 // writes them to that share's row of `sums`: every map's taps, then every map's bias. Torch adds
 // the rows: no atomics, one order.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __launch_bounds__(THREADS, FILTER_GRADIENT_BLOCKS)
     conv_filter_gradient(const Element* __restrict__ grad, const Element* __restrict__ x,
-                         const int* __restrict__ places, const u8* __restrict__ winners,
+                         const Route* __restrict__ routes, const u8* __restrict__ winners,
                          float* __restrict__ sums, SIZES) {
   // The odd row length spreads the final sums over the banks.
   __shared__ float partial[FILTERS_AT_ONCE * (TAPS + 1)][THREADS + 1];
@@ -197,10 +225,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const int channel = blockIdx.x / sets, first_filter = blockIdx.x % sets * FILTERS_AT_ONCE;
   const int first_map = channel * filters + first_filter,
             count = min(FILTERS_AT_ONCE, filters - first_filter);
-  MapGradient sources[FILTERS_AT_ONCE];
+  const int units = maps / pool_size;
+  Route own_routes[FILTERS_AT_ONCE];
   UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)  // a short last set repeats its last filter
-    sources[f] =
-        MapGradient(places[first_map + min(f, count - 1)], maps, pool_size, outputs, out_h, out_w);
+    own_routes[f] = routes[first_map + min(f, count - 1)];
 
   float own[FILTERS_AT_ONCE][TAPS + 1] = {};
   for (Index number = (Index)blockIdx.y * THREADS + threadIdx.x;;
@@ -208,22 +236,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const Column column(number, out_h, out_w);
     if (column.image >= (Index)batch) break;
     const Element* plane = x + ((i64)column.image * channels + channel) * (height * width);
+    const MapGradients gradients(grad, winners, column.image, column.top, column.x, units, outputs,
+                                 out_h, out_w);
     float values[FILTERS_AT_ONCE][ROWS];
-    UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++) {
-      sources[f].load(grad, winners, column.image, column.top, column.x, values[f]);
-      UNROLL for (int r = 0; r < ROWS; r++)
-        own[f][TAPS] += values[f][r];
-    }
-    UNROLL for (int y = 0; y < WINDOW_ROWS; y++) {
-      float row[KW];
-      load_row(plane, column.top + y - pad_top, column.x - pad_left, height, width, row);
-      UNROLL for (int ky = 0; ky < KH; ky++)
-        // Rows past the output have a gradient of zero, which must not meet an infinite pixel.
-        if (inside(y - ky, ROWS) && column.top + y - ky < out_h)
-          UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
-            UNROLL for (int kx = 0; kx < KW; kx++)
-              own[f][ky * KW + kx] += values[f][y - ky] * row[kx];
-    }
+    UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
+      gradients.load(own_routes[f], values[f]);
+    Window window;
+    load_window(plane, column.top - pad_top, column.x - pad_left, height, width, window);
+    UNROLL for (int r = 0; r < ROWS; r++)
+      // Rows past the output have a gradient of zero, which must not meet an infinite pixel.
+      if (column.top + r < out_h) UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++) {
+          own[f][TAPS] += values[f][r];
+          UNROLL for (int tap = 0; tap < TAPS; tap++)
+            own[f][tap] += values[f][r] * window[r + tap / KW][tap % KW];
+        }
   }
   UNROLL for (int f = 0; f < FILTERS_AT_ONCE; f++)
     UNROLL for (int tap = 0; tap <= TAPS; tap++)
@@ -236,5 +262,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const i64 map = first_map + threadIdx.x / (TAPS + 1);
   const int tap = threadIdx.x % (TAPS + 1);
   float* row = sums + (i64)blockIdx.y * maps * (TAPS + 1);
-  row[tap < TAPS ? map * TAPS + tap : (i64)maps * TAPS + map] = sum / (maps / pool_size / outputs);
+  row[tap < TAPS ? map * TAPS + tap : (i64)maps * TAPS + map] = sum / (units / outputs);
 }

@@ -89,9 +89,12 @@ class _Case:
     def comparisons(self, program: Program) -> Iterator[_Comparison]:
         if program.name == "pool":
             yield from self.pool(program)
-        else:  # with sums that are split into parts, and with sums that are not
-            yield from self.conv(program, channels=2, filters=9, outputs=3)
-            yield from self.conv(program, channels=6, filters=1, outputs=2)
+            return
+        # With sums that are split into parts, and with sums that are not and so come in runs.
+        for channels, maps, outputs in (2, 18, 3), (6, 6, 2):
+            if program.macro("ONE_CHANNEL"):
+                channels = 1
+            yield from self.conv(program, channels, maps // channels, outputs)
 
 
 def first_difference(program: Program, dtype: torch.dtype, device: torch.device) -> str | None:

@@ -80,7 +80,7 @@ def replacing(old, new):
     ("old", "new", "fault"),
     [
         ("inside(left + kx, width)", "inside(left + kx, width + 1)", "memory fault"),
-        ("inside(y, height)", "y < height", "memory fault"),
+        ("inside(top + y, height)", "top + y < height", "memory fault"),
         ("exchange[kx][r][thread] =", "exchange[kx][r][thread + 1] =", "undefined behaviour"),
         ("int out_w, int pad_top", "int out_w, i64 pad_top", "wrong arg"),
     ],
@@ -114,14 +114,17 @@ def test_64_bit_thread_numbers(check):
         {"_FILTER_GRADIENT_BLOCKS": 7},  # a thread sums several columns
         {"_ENOUGH_WARPS": 1, "_ENOUGH_BLOCKS": 1},  # no sum is split, and a block has many outputs
         {"_ENOUGH_WARPS": 600, "_ENOUGH_BLOCKS": 1},  # two parts
+        {"_ENOUGH_WARPS": 1, "_MANY_WARPS": 1},  # a warp makes several outputs, the last one fewer
     ],
     ids=str,
 )
-def test_the_plans_of_larger_shapes(monkeypatch, limits):
+@pytest.mark.parametrize("channels", [1, 2])
+def test_the_plans_of_larger_shapes(monkeypatch, limits, channels):
     for name, value in limits.items():
         monkeypatch.setattr(cuda, name, value)
     with emulated_cuda():
-        check_conv(Case(batch=5, channels=2, filters=20, outputs=5, size=(12, 31)), EMULATED)
+        case = Case(batch=5, channels=channels, filters=40 // channels, outputs=5, size=(12, 31))
+        check_conv(case, EMULATED)
 
 
 MNIST_LAYERS = {"first": Shape(64, 1, 36, 3, 12, 28, 5), "second": Shape(64, 12, 48, 3, 16, 9, 5)}

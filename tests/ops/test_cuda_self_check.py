@@ -55,7 +55,7 @@ def test_a_sound_kernel_is_checked_once_and_then_used(emulator, checks, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", ["even kernel, same", "pointwise", "one pixel", "kernel 7", "stride"]
+    "name", ["even kernel, same", "pointwise", "one pixel", "one channel", "kernel 7", "stride"]
 )
 def test_other_sound_kernels_pass(emulator, checks, name):
     check_conv(CASES[name], AUTO)
@@ -68,6 +68,7 @@ def test_other_sound_kernels_pass(emulator, checks, name):
         (check_conv, "value[r] = offset", "value[r] = 0", "output"),
         (check_conv, "!(value <= best)", "!(value < best)", "choice of winners"),
         (check_conv, "__syncthreads();\n\n  if (!exists", "if (!exists", "input gradient"),
+        (check_conv, "output < first_output + run", "output < first_output + 1", "output"),
         (check_conv, "own[f][TAPS] += values", "own[f][TAPS] -= values", "bias gradient"),
         (check_pool, "sum[i] += best[i]", "sum[i] = best[i]", "output"),
         (check_pool, "winner.at[i] == slot ?", "winner.at[i] != slot ?", "input gradient"),
