@@ -1,6 +1,7 @@
 """Cuts a set into batches for one process of a run."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from .colours import RandomColours
 from .corruptions import RandomCorruption
-from .image_sets import ImageSet
+from .image_sets import ImageSet, MemorySet
 from .transforms import RandomTransform
+
+# A GPU transforms this many pixel values in less time than Python needs to ask for it.
+_VALUES_AT_ONCE = {"cuda": 2**22}
 
 
 def generator_for(purpose: str, *keys: int) -> torch.Generator:
@@ -68,17 +72,31 @@ class Batches:
         shares = [step[rank::processes] for step in steps]
         order, sizes = torch.cat(shares), [len(share) for share in shares]
 
-        def by_step(values: Tensor | None) -> tuple[Tensor, ...]:
-            return () if values is None else values[order].to(device).split(sizes)
+        at_once = self._steps_at_once(device)
+        groups = [sizes[first : first + at_once] for first in range(0, len(sizes), at_once)]
+        totals = [sum(group) for group in groups]
 
-        step_labels = by_step(self.images.labels)
-        step_maps, step_amounts = by_step(maps), by_step(amounts)
-        for step, pixels in enumerate(self.images.read(order, sizes, device)):
+        def by_group(values: Tensor | None, to: torch.device = device) -> tuple[Tensor, ...]:
+            return () if values is None else values[order].to(to).split(totals)
+
+        labels, group_seeds = by_group(self.images.labels), by_group(seeds, torch.device("cpu"))
+        group_maps, group_amounts = by_group(maps), by_group(amounts)
+        for index, pixels in enumerate(self.images.read(order, totals, device)):
             images = pixels.float().div_(255)
-            if step_amounts:  # first, so that a black border stays black
-                images = self.colours.apply(images, step_amounts[step])
-            if step_maps:
-                images = self.transform.apply(images, step_maps[step])
-            if seeds is not None:
-                images = self.corruption.apply(images, seeds[shares[step]])
-            yield images, step_labels[step]
+            if group_amounts:  # first, so that a black border stays black
+                images = self.colours.apply(images, group_amounts[index])
+            if group_maps:
+                images = self.transform.apply(images, group_maps[index])
+            if group_seeds:
+                images = self.corruption.apply(images, group_seeds[index])
+            if at_once == 1:
+                yield images, labels[index]
+            else:
+                group = groups[index]
+                yield from zip(images.split(group), labels[index].split(group), strict=True)
+
+    def _steps_at_once(self, device: torch.device) -> int:
+        if not isinstance(self.images, MemorySet):
+            return 1
+        values_per_step = self.batch_size * math.prod(self.images.images.shape[1:])
+        return max(1, _VALUES_AT_ONCE.get(device.type, 0) // values_per_step)

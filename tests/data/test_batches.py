@@ -5,7 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prcn.datamodules.batches import Batches, generator_for
+from prcn.datamodules.batches import _VALUES_AT_ONCE, Batches, generator_for
+from prcn.datamodules.colours import RandomColours
+from prcn.datamodules.corruptions import RandomCorruption
 from prcn.datamodules.image_sets import MemorySet
 from prcn.datamodules.transforms import RandomTransform, inverse_maps, warp
 
@@ -29,6 +31,16 @@ def batches(count=20, batch_size=8, training=True, seed=0, epoch=0, rank=0, proc
 
 def images_of(**options):
     return torch.cat([images for images, _ in batches(**options)])
+
+
+@pytest.mark.parametrize("settings", [{}, {"training": False, "rank": 1, "processes": 2}], ids=str)
+def test_batches_that_are_transformed_together_as_on_a_gpu_are_the_same(monkeypatch, settings):
+    loader = batches(count=65, **settings)
+    loader.colours, loader.corruption = RandomColours(0.3), RandomCorruption(0.1, 0.2)
+    one_by_one = list(loader)
+    monkeypatch.setitem(_VALUES_AT_ONCE, "cpu", 3 * 8 * 64)
+    assert loader._steps_at_once(torch.device("cpu")) == 3
+    torch.testing.assert_close(list(loader), one_by_one)
 
 
 def moved(images, degrees=0.0, shift=(0, 0), scale=1.0, mirrored=False, whole_pixels=False):
