@@ -7,14 +7,13 @@ from typing import Any, Literal, Self
 import torch
 import torch.nn.functional as F
 from lightning import Callback, LightningModule
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from prcn.errors import DataError, DivergedError
 
-from . import adapting, contents, loaders, recipe, schedulers
+from . import adapting, contents, graphed_step, loaders, recipe, schedulers
 from .callbacks import essential
 from .scores import Scores
 from .seen import Record
@@ -47,6 +46,7 @@ class Classifier(LightningModule):
         label_smoothing: As in `torch.nn.CrossEntropyLoss`, in training only.
         compile: Train through torch.compile, with CUDA graphs on a GPU.
         freeze: Parts of the backbone that do not learn, as name patterns such as `layers.[0-3]`.
+        cuda_graph: On one GPU, replay each whole training step as a CUDA graph.
     """
 
     mean: Tensor
@@ -66,6 +66,7 @@ class Classifier(LightningModule):
     is_loaded = False  # by prcn.load, so `run_config` tells of an earlier training
     last_rate = 0.0  # of this epoch's latest optimiser step
     _awaits_first_batch = False
+    _graphed_step: graphed_step.GraphedStep | None = None
 
     def __init__(
         self,
@@ -80,6 +81,7 @@ class Classifier(LightningModule):
         label_smoothing: float = 0.0,
         compile: bool = False,
         freeze: Sequence[str] = (),
+        cuda_graph: bool = False,
     ) -> None:
         super().__init__()
         self.backbone = backbone
@@ -94,6 +96,7 @@ class Classifier(LightningModule):
             "label_smoothing": label_smoothing,
             "compile": compile,
             "freeze": [freeze] if isinstance(freeze, str) else list(freeze),
+            "cuda_graph": cuda_graph,
         }
         recipe.check(self.recipe)
         recipe.freeze(backbone, self.recipe["freeze"])
@@ -184,6 +187,25 @@ class Classifier(LightningModule):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self.last_rate = float(optimizer.param_groups[0]["lr"])
 
+    # A graphed step does the work of these three itself, within `training_step`.
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        if self._graphed_step is None:
+            super().optimizer_zero_grad(epoch, batch_idx, optimizer)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._graphed_step is None:
+            super().backward(loss, *args, **kwargs)
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        if self._graphed_step is None:
+            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        else:
+            self.on_before_optimizer_step(optimizer)
+            optimizer_closure()
+
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if all(
             scheduler is not early.scheduler for early in schedulers.stepped_early(self.trainer)
@@ -197,32 +219,36 @@ class Classifier(LightningModule):
         self._require_the_datas_classes(self.trainer.train_dataloader)
         self._hold_frozen_statistics()
         self._awaits_first_batch = True
+        self._graphed_step = None
+        if self.recipe.get("cuda_graph") and self.device.type == graphed_step.DEVICE_TYPE:
+            self._graphed_step = graphed_step.GraphedStep(self, Classifier, self._loss_and_logits)
         if self.recipe["compile"]:
-            mode = "reduce-overhead" if self._can_use_cuda_graphs() else None
+            mode = "reduce-overhead" if self._compiler_can_use_cuda_graphs() else None
             self._compiled = torch.compile(self.forward, mode=mode, dynamic=False)
 
-    def _can_use_cuda_graphs(self) -> bool:
+    def _compiler_can_use_cuda_graphs(self) -> bool:
         """A graph's next run overwrites the gradients that accumulation would add to."""
-        callbacks = vars(self.trainer)["callbacks"]
-        is_scheduled = any(isinstance(c, GradientAccumulationScheduler) for c in callbacks)
-        accumulates = self.trainer.accumulate_grad_batches > 1 or is_scheduled
-        return self.device.type == "cuda" and not accumulates
+        accumulates = graphed_step.accumulates_gradients(self.trainer)
+        return self.device.type == "cuda" and not accumulates and self._graphed_step is None
 
     def on_train_end(self) -> None:
-        self._compiled = None  # it cannot be pickled
+        self._compiled = self._graphed_step = None  # they cannot be pickled
 
     def on_train_epoch_start(self) -> None:
         self.scores["train"].clear()
         self.scores["val"].clear()
         self.last_rate = 0.0
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        images, labels = loaders.images_and_labels(batch)
+    def _loss_and_logits(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = (self._compiled or self)(images)
         if self._awaits_first_batch:
             adapting.learn_from_first_batch(self, images, logits)
             self._awaits_first_batch = False
-        loss = _cross_entropy(logits, labels, self.recipe["label_smoothing"])
+        return _cross_entropy(logits, labels, self.recipe["label_smoothing"]), logits
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        images, labels = loaders.images_and_labels(batch)
+        loss, logits = (self._graphed_step or self._loss_and_logits)(images, labels)
         self.scores["train"].add(loss, logits, labels)
         return loss
 

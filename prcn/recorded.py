@@ -16,10 +16,12 @@ from .run_files import METRICS, RESULT
 INCIDENTAL = {
     "wandb",
     "model.compile",
+    "model.cuda_graph",
     "model.backbone.backend",
     "data.url",
     "data.max_memory_mb",
     "trainer.accelerator",
+    "trainer.benchmark",
     "trainer.strategy",
     "trainer.devices",
     "trainer.num_nodes",

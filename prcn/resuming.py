@@ -10,7 +10,7 @@ from .errors import CheckpointError, FolderTakenError, SettingsError
 from .run_files import LAST, RESULT, folder_of
 from .settings import dotted
 
-_ALWAYS_FREE = ("model.backbone.backend", "model.compile")
+_ALWAYS_FREE = ("model.backbone.backend", "model.compile", "model.cuda_graph")
 _OPTIMIZING = ("optimizer", "lr_scheduler")
 
 

@@ -51,14 +51,16 @@ step() {
 run_tests() {
   local pytest=("$python" -m pytest -v --tb=short -m gpu -p no:cacheprovider) workers=() jobs=()
   if "$python" -c 'import xdist' 2>/dev/null; then
-    workers=(-n 4)
+    workers=(-n 5)
   fi
   step tests.log "shared cases" "${pytest[@]}" "${workers[@]}" tests/ops \
     --ignore tests/ops/test_gpu.py &
   jobs+=($!)
   step tests.log "streams and graphs" "${pytest[@]}" tests/ops/test_gpu.py &
   jobs+=($!)
-  step tests.log training "${pytest[@]}" tests/training/test_gpu.py &
+  step tests.log training "${pytest[@]}" "${workers[@]}" tests/training/test_gpu.py &
+  jobs+=($!)
+  step tests.log "graphed steps" "${pytest[@]}" tests/training/test_cuda_graph.py &
   jobs+=($!)
   if command -v compute-sanitizer >/dev/null; then
     # Without torch's caching, each tensor is an allocation of its own, whose bounds the tool knows.

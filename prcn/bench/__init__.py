@@ -17,7 +17,7 @@ from .contenders import AWKWARD_SHAPES, SHAPES, Shape
 from .suites import Suites
 
 SUITES = ("operation", "steps", "resnet", "epoch", "scaling", "sweeps")
-GPU_SUITES = (*SUITES, "replays")
+GPU_SUITES = (*SUITES, "replays", "graphed")
 SUITES_AGAINST = ("operation", "steps", "resnet", "host")
 _SHAPE_FORMAT = "batch,C,F,CMP,out,size,kernel[,stride]"
 

@@ -220,6 +220,7 @@ def markdown(record: Record) -> str:
         "against": _against,
         "replays": _replays,
         "epoch": _epoch,
+        "graphed": _epoch,
         "scaling": _scaling,
         "sweeps": _sweeps,
     }

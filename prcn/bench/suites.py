@@ -54,6 +54,9 @@ class Suites:
             case "epoch":
                 for name, timing in epoch.epoch(device, rounds).items():
                     yield (name,), timing
+            case "graphed":
+                for name, timing in epoch.graphed_epochs(device, rounds).items():
+                    yield (name,), timing
             case "scaling":
                 for name, timing in operation.scaling(device, rounds).items():
                     yield (name,), timing

@@ -58,6 +58,12 @@ def test_the_other_suites(tmp_path, monkeypatch):
     assert len(results["cpu-resnet"]["inference, 16 pixels, batch 1"]) == 4
 
 
+def test_the_graphed_suite_times_each_epoch_but_the_first(monkeypatch):
+    monkeypatch.setattr(epoch, "MNIST_IMAGES", 64)
+    monkeypatch.setattr(epoch, "spread", len)
+    assert epoch.graphed_epochs(torch.device("cpu"), 2) == {"fit": 2, "fit with cuda_graph": 2}
+
+
 def test_each_network_counts_in_its_better_layout():
     times = {
         "converted": 3,

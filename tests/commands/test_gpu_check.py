@@ -38,7 +38,7 @@ def test_the_parts_run_together_or_apart(start, tmp_path, flags, logs):
 
 
 @pytest.mark.parametrize(
-    ("part", "failing"), [("bench", "=operation"), ("tests", "tests/training")]
+    ("part", "failing"), [("bench", "=operation"), ("tests", "tests/training/test_gpu")]
 )
 def test_a_failed_step_fails_the_check_and_stops_no_other(start, tmp_path, part, failing):
     check = start(f'[[ "$*" != *{failing}* ]]', f"--{part}", "my records")
@@ -66,7 +66,8 @@ import pytest, prcn.cli, prcn.bench
 from prcn.bench.steps import TASKS
 for task in TASKS.values():
     task.builder(task.prc_config)()
-sys.exit(pytest.main(["--collect-only", "-q", "tests/ops", "tests/training/test_gpu.py"]))
+tests = "tests/ops", "tests/training/test_gpu.py", "tests/training/test_cuda_graph.py"
+sys.exit(pytest.main(["--collect-only", "-q", *tests]))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]

@@ -1,5 +1,8 @@
 """A short training run through Lightning, with nothing that `make gpu-check` may lack."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from lightning import Callback, Trainer
@@ -8,12 +11,12 @@ from prcn.datamodules import MNIST
 from prcn.lightning_modules import Classifier
 from prcn.lightning_modules.backbones import MNISTPRC
 from prcn.ops.cuda import checked
-from tests.fixtures import write_mnist
+from tests.fixtures import ROOT, write_mnist
 
 
-def train(tmp_path, device, precision="32-true", compile=False, callbacks=(), backend=None):
+def train(tmp_path, device, precision="32-true", callbacks=(), backend=None, **recipe):
     data = MNIST(write_mnist(tmp_path, train=1280, test=200), rotation=5)
-    model = Classifier(MNISTPRC(backend=backend or device), compile=compile)
+    model = Classifier(MNISTPRC(backend=backend or device), **recipe)
     trainer = Trainer(
         accelerator=device,
         devices=1,
@@ -34,7 +37,11 @@ def test_the_run_learns_on_the_cpu(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"precision": "16-mixed"}, {"compile": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"precision": "16-mixed"}, {"compile": True}, {"compile": True, "cuda_graph": True}],
+    ids=str,
+)
 def test_the_run_learns_on_a_gpu(tmp_path, options):
     assert train(tmp_path, "cuda", **options) > 0.7
 
@@ -55,8 +62,24 @@ class ForbidWaiting(Callback):
 
 
 @pytest.mark.gpu
-def test_steps_do_not_wait_for_the_gpu(tmp_path):
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_steps_do_not_wait_for_the_gpu(tmp_path, cuda_graph):
     try:
-        assert train(tmp_path, "cuda", callbacks=[ForbidWaiting()]) > 0.7
+        assert train(tmp_path, "cuda", callbacks=[ForbidWaiting()], cuda_graph=cuda_graph) > 0.7
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_a_network_that_no_graph_can_hold_gets_advice(tmp_path):
+    script = f"""
+import pathlib, prcn.lightning_modules.backbones as backbones
+from tests.training.test_gpu import train
+backbones.MNISTPRC.forward = lambda self, x: self.layers(x / x.max().item())
+train(pathlib.Path({str(tmp_path)!r}), "cuda", cuda_graph=True)
+"""
+    # A failed capture leaves torch's generator unusable, so it gets a process of its own.
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True
+    )
+    assert "--model.cuda_graph=false" in result.stderr.splitlines()[-1], result.stderr

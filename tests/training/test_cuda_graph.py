@@ -1,0 +1,240 @@
+"""--model.cuda_graph. Without a GPU, a stand-in repeats the captured step as a graph would."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from torch import nn
+
+from prcn.datamodules import MNIST
+from prcn.errors import SettingsError
+from prcn.lightning_modules import Classifier, graphed_step
+from prcn.ops import PRCConv2d
+from tests.fixtures import write_mnist
+
+STEPS = 9  # an epoch, of which the last is short
+
+
+class StandInStream:
+    def __init__(self, device):
+        pass
+
+    def run(self, step):
+        return step()
+
+    def capture(self, step):
+        outputs = torch.zeros(0), torch.zeros(0)
+
+        def replay():
+            for output, value in zip(outputs, step(), strict=True):
+                output.resize_(value.shape).copy_(value)
+
+        return replay, outputs
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setattr(graphed_step, "DEVICE_TYPE", "cpu")
+        monkeypatch.setattr(graphed_step, "_Stream", StandInStream)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield request.param
+
+
+@pytest.fixture
+def replays(device, monkeypatch):
+    """For each graph, how often it was replayed."""
+    counts, real_capture = [], graphed_step._Stream.capture
+
+    def capture(self, step):
+        replay, outputs = real_capture(self, step)
+        counts.append(0)
+
+        def counted():
+            counts[-1] += 1
+            replay()
+
+        return counted, outputs
+
+    monkeypatch.setattr(graphed_step._Stream, "capture", capture)
+    return counts
+
+
+def network():
+    return nn.Sequential(
+        PRCConv2d(1, 4, 3, G=8, CMP=2, bias=False),
+        nn.BatchNorm2d(4),
+        nn.AvgPool2d(4),
+        nn.Flatten(),
+        nn.Dropout(0.1),
+        nn.Linear(4 * 6 * 6, 10),
+    )
+
+
+def new_model(kind=Classifier, **recipe):
+    torch.manual_seed(0)
+    return kind(network(), **{"lr": 0.01, "cuda_graph": True} | recipe)
+
+
+@pytest.fixture
+def fit(device, tmp_path):
+    root = write_mnist(tmp_path, train=150, test=20)
+
+    def fit(model, ckpt_path=None, **settings):
+        usual = {
+            "max_epochs": 3,
+            "gradient_clip_val": 0.5,
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+        }
+        trainer = Trainer(accelerator=device, devices=1, **usual | settings)
+        data = MNIST(root, batch_size=16, rotation=10, val_fraction=0.1)
+        trainer.fit(model, data, ckpt_path=ckpt_path)
+        return model
+
+    return fit
+
+
+def assert_same_training(actual, expected):
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-4)
+    assert actual.scores["train"].summary == pytest.approx(expected.scores["train"].summary, 1e-3)
+    assert actual.last_rate == expected.last_rate
+    assert actual.trainer.global_step == expected.trainer.global_step
+    groups = (m.trainer.optimizers[0].state_dict()["param_groups"] for m in (actual, expected))
+    assert next(groups) == next(groups)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [{"weight_decay": 0.1}, {"optimizer": "adamw", "schedule": "cosine", "warmup": 0.2}],
+    ids=["sgd", "adamw"],
+)
+def test_it_learns_what_plain_steps_learn(fit, replays, recipe):
+    assert_same_training(fit(new_model(**recipe)), fit(new_model(**recipe, cuda_graph=False)))
+    # One graph serves all but the first four steps and the short ones.
+    assert replays == [3 * (STEPS - 1) - 4]
+
+
+class AtSecondEpoch(Callback):
+    def __init__(self, change):
+        self.change = change
+
+    def on_train_epoch_start(self, trainer, model):
+        if trainer.current_epoch == 1:
+            self.change(trainer, model)
+
+
+CHANGES = {
+    "freeze": lambda trainer, model: model.backbone[0].requires_grad_(False),
+    "mode": lambda trainer, model: model.backbone[1].eval(),
+    "momentum": lambda trainer, model: trainer.optimizers[0].param_groups[0].update(momentum=0.5),
+    "clipping": lambda trainer, model: setattr(trainer, "gradient_clip_val", 0.1),
+    "new buffer": lambda trainer, model: setattr(model, "std", model.std * 2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_callbacks_change_gets_a_new_graph(fit, replays, change):
+    graphed, plain = (
+        fit(new_model(cuda_graph=switch), callbacks=[AtSecondEpoch(change)])
+        for switch in (True, False)
+    )
+    assert_same_training(graphed, plain)
+    assert len(replays) == 2
+
+
+def test_a_scheduler_that_changes_the_momentum_at_each_step(fit, replays):
+    models = new_model(), new_model(cuda_graph=False)
+    for model in models:
+        model.make_scheduler = partial(
+            torch.optim.lr_scheduler.OneCycleLR, max_lr=0.01, total_steps=3 * STEPS
+        )
+        model.scheduler_interval = "step"
+        torch.manual_seed(0)
+        fit(model)
+    assert_same_training(*models)
+    assert replays == []
+
+
+def test_a_resumed_run_equals_an_unbroken_one(fit, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+    unbroken = fit(new_model(), callbacks=[saver], enable_checkpointing=True)
+    resumed = fit(new_model(), ckpt_path=tmp_path / "epoch=0.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+class Watcher(Callback):
+    def __init__(self):
+        self.losses, self.gradients = [], []
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+        self.losses.append(outputs["loss"])
+        self.gradients.append(model.backbone[0].weight.grad.clone())
+        if trainer.global_step == STEPS - 1:
+            assert copy.deepcopy(model._graphed_step) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_callback_sees_each_steps_loss_and_gradients(fit):
+    graphed, plain = Watcher(), Watcher()
+    fit(new_model(), callbacks=[graphed])
+    fit(new_model(cuda_graph=False), callbacks=[plain])
+    torch.testing.assert_close(graphed.losses, plain.losses, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(graphed.gradients, plain.gradients, rtol=1e-3, atol=1e-4)
+
+
+class ReadsGradients(Callback):
+    def on_after_backward(self, trainer, model):
+        pass
+
+
+def start_accumulating(trainer, model):
+    trainer.accumulate_grad_batches = 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"precision": "bf16-mixed"}, "runs in float32"),
+        ({"accumulate_grad_batches": 2}, "cannot accumulate"),
+        ({"callbacks": [AtSecondEpoch(start_accumulating)]}, "cannot accumulate"),
+        ({"callbacks": [ReadsGradients()]}, "would skip ReadsGradients.on_after_backward"),
+        ({"callbacks": [StochasticWeightAveraging(0.01)]}, "use WeightAveraging"),
+    ],
+)
+def test_a_trainer_that_a_graph_cannot_serve_is_refused(fit, settings, cause):
+    with pytest.raises(SettingsError, match=f"{cause}.*cuda_graph=false"):
+        fit(new_model(), **settings)
+
+
+def test_a_model_that_a_graph_cannot_serve_is_refused(fit):
+    class OwnLoss(Classifier):
+        def training_step(self, batch, batch_idx):
+            return 2 * super().training_step(batch, batch_idx)
+
+    with pytest.raises(SettingsError, match=r"would skip OwnLoss\.training_step"):
+        fit(new_model(OwnLoss))
+    for optimizer in torch.optim.RMSprop, torch.optim.Adam:
+        model = new_model()
+        model.make_optimizer = optimizer
+        with pytest.raises(SettingsError, match="fused=true"):
+            fit(model)
+
+
+def test_it_changes_nothing_without_a_gpu(tmp_path):
+    model = new_model()
+    trainer = Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        accumulate_grad_batches=2,
+        logger=False,
+        enable_checkpointing=False,
+    )
+    trainer.fit(model, MNIST(write_mnist(tmp_path, train=128, test=20)))
+    assert trainer.global_step == 1
