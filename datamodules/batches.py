@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from lightning import Trainer
@@ -89,11 +90,9 @@ class Batches:
                 images = self.transform.apply(images, group_maps[index])
             if group_seeds:
                 images = self.corruption.apply(images, group_seeds[index])
-            if at_once == 1:
-                yield images, labels[index]
-            else:
-                group = groups[index]
-                yield from zip(images.split(group), labels[index].split(group), strict=True)
+            # Slices, since autograd forbids changing the views of `split` in place.
+            for start, end in pairwise([0, *accumulate(groups[index])]):
+                yield images[start:end], labels[index][start:end]
 
     def _steps_at_once(self, device: torch.device) -> int:
         if not isinstance(self.images, MemorySet):

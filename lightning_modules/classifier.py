@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from prcn.errors import DataError, DivergedError
 
-from . import adapting, contents, graphed_step, loaders, recipe, schedulers
+from . import adapting, contents, graph_rules, graphed_step, loaders, recipe, schedulers
 from .callbacks import essential
 from .scores import Scores
 from .seen import Record
@@ -221,14 +221,14 @@ class Classifier(LightningModule):
         self._awaits_first_batch = True
         self._graphed_step = None
         if self.recipe.get("cuda_graph") and self.device.type == graphed_step.DEVICE_TYPE:
-            self._graphed_step = graphed_step.GraphedStep(self, Classifier, self._loss_and_logits)
+            self._graphed_step = graphed_step.GraphedStep(self, self._loss_and_logits)
         if self.recipe["compile"]:
             mode = "reduce-overhead" if self._compiler_can_use_cuda_graphs() else None
             self._compiled = torch.compile(self.forward, mode=mode, dynamic=False)
 
     def _compiler_can_use_cuda_graphs(self) -> bool:
         """A graph's next run overwrites the gradients that accumulation would add to."""
-        accumulates = graphed_step.accumulates_gradients(self.trainer)
+        accumulates = graph_rules.accumulates_gradients(self.trainer)
         return self.device.type == "cuda" and not accumulates and self._graphed_step is None
 
     def on_train_end(self) -> None:

@@ -3,73 +3,26 @@
 A small network's kernels take a fraction of the time that Python needs to launch them.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import gc
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import Optimizer
 
-from prcn.errors import SettingsError
+from . import graph_rules, randomness
 
-from .recipe import LAST_SCHEDULED
+if TYPE_CHECKING:
+    from .classifier import Classifier
 
 DEVICE_TYPE = "cuda"
 Outputs = tuple[Tensor, Tensor]  # the loss and the logits
 
 # They compile and check the kernels and fill the optimiser's state, which a graph cannot.
 _STEPS_BEFORE_CAPTURE = 3
-_NOT_SETTINGS = ("params", "lr", LAST_SCHEDULED)  # in an optimiser's group
-_HOOKS_WITHIN_A_STEP = (
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-)
-_METHODS_OF_A_STEP = (
-    *_HOOKS_WITHIN_A_STEP,
-    "training_step",
-    "backward",
-    "configure_gradient_clipping",
-    "optimizer_step",
-    "optimizer_zero_grad",
-)
-
-
-def _callbacks(trainer: Trainer) -> list[Callback]:
-    callbacks: list[Callback] = vars(trainer)["callbacks"]
-    return callbacks
-
-
-def accumulates_gradients(trainer: Trainer) -> bool:
-    is_scheduled = any(isinstance(c, GradientAccumulationScheduler) for c in _callbacks(trainer))
-    return trainer.accumulate_grad_batches > 1 or is_scheduled
-
-
-def _obstacles(model: LightningModule, base: type) -> Iterator[str]:
-    trainer = model.trainer
-    if trainer.world_size > 1:
-        yield "runs on one GPU, so set --trainer.devices=1"
-    if trainer.precision != "32-true":
-        yield "runs in float32, so set --trainer.precision=32-true"
-    if accumulates_gradients(trainer):
-        yield "cannot accumulate gradients, so use a larger batch instead"
-    for optimizer in trainer.optimizers:
-        is_fused = all(group.get("fused") for group in optimizer.param_groups)
-        if type(optimizer) not in (SGD, Adam, AdamW) or not is_fused:
-            yield "needs torch's SGD, Adam or AdamW with fused=true, so use one of those"
-    for method in _METHODS_OF_A_STEP:
-        if is_overridden(method, model, base):
-            yield f"would skip {type(model).__name__}.{method}, so remove that method"
-    for callback in _callbacks(trainer):
-        if isinstance(callback, StochasticWeightAveraging):
-            yield "would train in StochasticWeightAveraging's last epoch, so use WeightAveraging"
-        for hook in _HOOKS_WITHIN_A_STEP:
-            if is_overridden(hook, callback):
-                yield f"would skip {type(callback).__name__}.{hook}, so remove that callback"
+_STEPS_BEFORE_WARNING = 20
 
 
 class _Stream:
@@ -104,25 +57,21 @@ class _Graph(NamedTuple):
     gradients: list[tuple[Tensor, Tensor | None]]  # each parameter, with its gradient
 
 
+def _random_state_of_the_cpu() -> randomness.State:
+    state = randomness.capture()
+    return state | {"torch": state["torch"].tolist()}
+
+
 class GraphedStep:
-    """Captures a step once its conditions hold still. Any other step runs without the graph.
+    """Captures a step once its conditions hold still. Any other step runs without the graph."""
 
-    Args:
-        model: It is being trained.
-        base: The class whose training step this takes the place of.
-        forward: From images and labels to the loss and the logits.
-    """
-
-    def __init__(
-        self, model: LightningModule, base: type, forward: Callable[[Tensor, Tensor], Outputs]
-    ) -> None:
-        self._model, self._base, self._forward = model, base, forward
+    def __init__(self, model: "Classifier", forward: Callable[[Tensor, Tensor], Outputs]) -> None:
+        self._model, self._forward = model, forward
         self._refuse_obstacles()
-        (self._optimizer,) = model.trainer.optimizers
         self._stream = _Stream(model.device)
         self._graph: _Graph | None = None
         self._last_conditions: list[Any] = []
-        self._steps_alike = 0
+        self._steps_alike = self._steps_since_replay = 0
         self._rate_values: list[float] = []
         self._rates: list[Tensor] = []  # on the GPU, so that a replay reads the present ones
 
@@ -130,24 +79,28 @@ class GraphedStep:
         """A copy of the model gets None, since a graph holds the original's addresses."""
         return type(None), ()
 
+    @property
+    def _optimizer(self) -> Optimizer:
+        return self._model.trainer.optimizers[0]
+
     def _refuse_obstacles(self) -> None:
-        if obstacle := next(_obstacles(self._model, self._base), None):
-            raise SettingsError(f"model.cuda_graph {obstacle}, or set --model.cuda_graph=false.")
+        if obstacle := next(graph_rules.obstacles(self._model), None):
+            raise graph_rules.refusal(obstacle)
 
     def __call__(self, images: Tensor, labels: Tensor) -> Outputs:
         """Trains on the batch. The next call may overwrite the logits."""
         self._send_rates()
-        conditions = self._conditions(images, labels)
+        conditions = graph_rules.conditions(self._model, images, labels)
         self._steps_alike = self._steps_alike + 1 if conditions == self._last_conditions else 0
         self._last_conditions = conditions
         if self._graph is None or self._graph.conditions != conditions:
             self._refuse_obstacles()
             if self._steps_alike < _STEPS_BEFORE_CAPTURE:
-                return self._stream.run(lambda: self._step(images, labels))
+                return self._step_without_the_graph(images, labels)
             self._graph = None  # frees its memory for the next
             self._graph = self._capture(conditions, images.clone(), labels.clone())
 
-        graph = self._graph
+        graph, self._steps_since_replay = self._graph, 0
         graph.images.copy_(images)
         graph.labels.copy_(labels)
         graph.replay()
@@ -156,6 +109,16 @@ class GraphedStep:
                 parameter.grad = gradient
         loss, logits = graph.outputs
         return loss.clone(), logits
+
+    def _step_without_the_graph(self, images: Tensor, labels: Tensor) -> Outputs:
+        self._steps_since_replay += 1
+        if self._steps_since_replay == _STEPS_BEFORE_WARNING:
+            warnings.warn(
+                "model.cuda_graph has no effect while the batch's shape, the optimiser's momentum "
+                "or an attribute of the network changes from step to step.",
+                stacklevel=1,
+            )
+        return self._stream.run(lambda: self._step(images, labels))
 
     def _send_rates(self) -> None:
         values = [float(group["lr"]) for group in self._optimizer.param_groups]
@@ -166,25 +129,9 @@ class GraphedStep:
                 rate.fill_(value)
             self._rate_values = values
 
-    def _conditions(self, images: Tensor, labels: Tensor) -> list[Any]:
-        """What a graph fixes and a callback may change: sizes, settings, modes and addresses."""
-        trainer = self._model.trainer
-        conditions: list[Any] = [images.shape, images.dtype, labels.shape, labels.dtype]
-        conditions += trainer.gradient_clip_val, trainer.gradient_clip_algorithm
-        conditions.append(trainer.accumulate_grad_batches)
-        for group in self._optimizer.param_groups:
-            conditions += [value for name, value in group.items() if name not in _NOT_SETTINGS]
-            conditions.append(len(group["params"]))
-        for state in self._optimizer.state.values():
-            conditions += [value.data_ptr() for value in state.values() if value is not None]
-        for module in self._model.modules():
-            conditions.append(module.training)
-            for tensor in (*module._parameters.values(), *module._buffers.values()):
-                if tensor is not None:
-                    conditions += tensor.data_ptr(), tensor.requires_grad
-        return conditions
-
     def _capture(self, conditions: list[Any], images: Tensor, labels: Tensor) -> _Graph:
+        gc.collect()  # an old graph that is freed during a capture would spoil it
+        random_state = _random_state_of_the_cpu()
         try:
             replay, outputs = self._stream.capture(
                 lambda: self._step(images, labels, is_captured=True)
@@ -192,10 +139,16 @@ class GraphedStep:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise SettingsError(
-                f"A CUDA graph cannot hold this network's step ({str(error).splitlines()[0]}). It "
-                "may read a value from the GPU, as .item() does. Set --model.cuda_graph=false."
+            cause = str(error).partition("\n")[0]
+            raise graph_rules.refusal(
+                f"cannot capture the step ({cause}), so remove what waits for the GPU, such as "
+                ".item()"
             ) from error
+        if _random_state_of_the_cpu() != random_state:
+            raise graph_rules.refusal(
+                "would repeat the random numbers that the step draws on the CPU, so draw them on "
+                "the GPU"
+            )
         gradients: list[tuple[Tensor, Tensor | None]] = [
             (parameter, parameter.grad) for parameter in self._model.parameters()
         ]

@@ -1,21 +1,46 @@
-"""--model.cuda_graph. Without a GPU, a stand-in repeats the captured step as a graph would."""
+"""--model.cuda_graph. Without a GPU, a stand-in repeats torch's operations as a graph would."""
 
 import copy
+import random
 from functools import partial
 
 import pytest
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from prcn.datamodules import MNIST
 from prcn.errors import SettingsError
 from prcn.lightning_modules import Classifier, graphed_step
-from prcn.ops import PRCConv2d
+from prcn.ops import PRCConv2d, set_backend
 from tests.fixtures import write_mnist
 
 STEPS = 9  # an epoch, of which the last is short
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.has_just_run = [], True
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if operation.namespace == "aten" and not operation.is_view:
+            self.calls.append((partial(operation, *args, **kwargs or {}), result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        if self.has_just_run:  # which a real capture has not
+            self.has_just_run = False
+            return
+        for call, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=True):
+                if isinstance(old, torch.Tensor) and old is not new:
+                    old.data.copy_(new)
 
 
 class StandInStream:
@@ -26,13 +51,9 @@ class StandInStream:
         return step()
 
     def capture(self, step):
-        outputs = torch.zeros(0), torch.zeros(0)
-
-        def replay():
-            for output, value in zip(outputs, step(), strict=True):
-                output.resize_(value.shape).copy_(value)
-
-        return replay, outputs
+        with Recording() as recording:
+            outputs = step()
+        return recording.replay, outputs
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -92,6 +113,9 @@ def fit(device, tmp_path):
             "enable_progress_bar": False,
             "enable_model_summary": False,
         }
+        if device == "cpu":  # the stand-in knows neither our kernels nor a GPU's generator
+            set_backend(model, "reference")
+            model.backbone[4].p = 0
         trainer = Trainer(accelerator=device, devices=1, **usual | settings)
         data = MNIST(root, batch_size=16, rotation=10, val_fraction=0.1)
         trainer.fit(model, data, ckpt_path=ckpt_path)
@@ -135,6 +159,9 @@ CHANGES = {
     "momentum": lambda trainer, model: trainer.optimizers[0].param_groups[0].update(momentum=0.5),
     "clipping": lambda trainer, model: setattr(trainer, "gradient_clip_val", 0.1),
     "new buffer": lambda trainer, model: setattr(model, "std", model.std * 2),
+    "attribute": lambda trainer, model: setattr(model.backbone[1], "momentum", 0.9),
+    "smoothing": lambda trainer, model: model.recipe.update(label_smoothing=0.3),
+    "optimiser": lambda trainer, model: trainer.strategy.setup_optimizers(trainer),
 }
 
 
@@ -155,8 +182,10 @@ def test_a_scheduler_that_changes_the_momentum_at_each_step(fit, replays):
             torch.optim.lr_scheduler.OneCycleLR, max_lr=0.01, total_steps=3 * STEPS
         )
         model.scheduler_interval = "step"
-        torch.manual_seed(0)
-        fit(model)
+    with pytest.warns(UserWarning, match="cuda_graph has no effect"):
+        for model in models:
+            torch.manual_seed(0)
+            fit(model)
     assert_same_training(*models)
     assert replays == []
 
@@ -179,8 +208,6 @@ class Watcher(Callback):
             assert copy.deepcopy(model._graphed_step) is None
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_a_callback_sees_each_steps_loss_and_gradients(fit):
     graphed, plain = Watcher(), Watcher()
     fit(new_model(), callbacks=[graphed])
@@ -198,6 +225,10 @@ def start_accumulating(trainer, model):
     trainer.accumulate_grad_batches = 2
 
 
+def add_a_hook(trainer, model):
+    model.backbone[1].weight.register_hook(torch.zeros_like)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -206,6 +237,8 @@ def start_accumulating(trainer, model):
         ({"callbacks": [AtSecondEpoch(start_accumulating)]}, "cannot accumulate"),
         ({"callbacks": [ReadsGradients()]}, "would skip ReadsGradients.on_after_backward"),
         ({"callbacks": [StochasticWeightAveraging(0.01)]}, "use WeightAveraging"),
+        ({"callbacks": [ModelPruning("l1_unstructured")]}, "ModelPruning's hooks"),
+        ({"callbacks": [AtSecondEpoch(add_a_hook)]}, "the hooks of backbone.1"),
     ],
 )
 def test_a_trainer_that_a_graph_cannot_serve_is_refused(fit, settings, cause):
@@ -218,6 +251,12 @@ def test_a_model_that_a_graph_cannot_serve_is_refused(fit):
         def training_step(self, batch, batch_idx):
             return 2 * super().training_step(batch, batch_idx)
 
+    class Noisy(Classifier):
+        def forward(self, images):
+            return super().forward(images * random.uniform(0.9, 1))
+
+    with pytest.raises(SettingsError, match="would repeat the random numbers"):
+        fit(new_model(Noisy))
     with pytest.raises(SettingsError, match=r"would skip OwnLoss\.training_step"):
         fit(new_model(OwnLoss))
     for optimizer in torch.optim.RMSprop, torch.optim.Adam:
