@@ -82,7 +82,11 @@ def _conv_program(shape: ConvShape, dtype: torch.dtype) -> Program:
         FILTERS_AT_ONCE=min(4, 52 // (shape.taps + 1)),  # 52 sums fit in registers
         ONE_CHANNEL=int(shape.channels == 1),
         # The blocks that must fit on an SM, which limits a thread's registers.
-        FORWARD_BLOCKS=2 if is_small else 1,
+        FORWARD_BLOCKS=3
+        if max(shape.kernel) <= 3 and dtype == torch.float32
+        else 2
+        if is_small
+        else 1,
         INPUT_GRADIENT_BLOCKS=4 if is_small else 2,
         FILTER_GRADIENT_BLOCKS=3 if is_small and dtype == torch.float32 else 2,
     )
