@@ -22,6 +22,7 @@ _FORWARD_WARPS = 8
 # are not read from the card: they are two blocks and eight warps for each of an H100's 132 SMs.
 _ENOUGH_BLOCKS = 2 * 132
 _ENOUGH_WARPS = 8 * 132
+# A warp makes several outputs, up to this many maps, as long as this many warps are left.
 _MANY_WARPS = 32 * 132
 _MAPS_PER_WARP = 16
 _FILTER_GRADIENT_BLOCKS = 2048
@@ -63,13 +64,25 @@ def conv_winner_count(shape: ConvShape) -> int:
     return shape.batch * shape.units * shape.out_size[0] * shape.out_size[1]
 
 
+def _blocks_per_sm(shape: ConvShape, dtype: torch.dtype) -> tuple[int, int, int]:
+    """How many blocks must fit on an SM: of the forward, input- and filter-gradient kernels.
+
+    More blocks leave a thread fewer registers, and larger filters and 16-bit types need more.
+    """
+    if max(shape.kernel) > 5:
+        return 1, 2, 2
+    if dtype != torch.float32:
+        return 2, 4, 2
+    return 2, 4, 3
+
+
 def _conv_program(shape: ConvShape, dtype: torch.dtype) -> Program:
     (height, width), (out_h, out_w) = shape.size, shape.out_size
     kernel_h, kernel_w = shape.kernel
     rows = min((9, 8, 7, 4), key=lambda rows: _ceil_div(out_h, rows) * (rows + kernel_h - 1))
     if out_h == 1:  # a signal
         rows = 1
-    is_small = max(shape.kernel) <= 5
+    forward_blocks, input_gradient_blocks, filter_gradient_blocks = _blocks_per_sm(shape, dtype)
     return runtime.program(
         "conv",
         dtype,
@@ -81,14 +94,9 @@ def _conv_program(shape: ConvShape, dtype: torch.dtype) -> Program:
         THREADS=_GRADIENT_THREADS,
         FILTERS_AT_ONCE=min(4, 52 // (shape.taps + 1)),  # 52 sums fit in registers
         ONE_CHANNEL=int(shape.channels == 1),
-        # The blocks that must fit on an SM, which limits a thread's registers.
-        FORWARD_BLOCKS=3
-        if max(shape.kernel) <= 3 and dtype == torch.float32
-        else 2
-        if is_small
-        else 1,
-        INPUT_GRADIENT_BLOCKS=4 if is_small else 2,
-        FILTER_GRADIENT_BLOCKS=3 if is_small and dtype == torch.float32 else 2,
+        FORWARD_BLOCKS=forward_blocks,
+        INPUT_GRADIENT_BLOCKS=input_gradient_blocks,
+        FILTER_GRADIENT_BLOCKS=filter_gradient_blocks,
     )
 
 

@@ -1,5 +1,5 @@
 // The fused layer at stride and dilation 1, on contiguous tensors. The expanded maps exist only in
-// registers. The launch code defines KH, KW, ROWS, WARPS, THREADS and FILTERS_AT_ONCE.
+// registers. `_conv_program` in __init__.py defines the macros that specialise it.
 //
 // A thread owns a column of ROWS pixels. Neighbouring threads own neighbouring columns, so loads
 // are coalesced, and each loaded value serves up to KH multiply-adds. Small images have too few

@@ -18,10 +18,9 @@ pytestmark = pytest.mark.cuda_emulated
 EMULATED = Target("cuda", "cpu")
 
 
-def conv_program(dtype, kernel, size, batch=64):
-    x, weight = (
-        torch.empty(s, device="meta") for s in ((batch, 2, size, size), (4, 1, kernel, kernel))
-    )
+def conv_program(dtype, kernel, size, batch=64, channels=2):
+    x = torch.empty(batch, channels, size, size, device="meta")
+    weight = torch.empty(4, 1, kernel, kernel, device="meta")
     shape = conv_shape(x, weight, 2, 2, (1, 1), (kernel // 2,) * 4, (1, 1))
     assert cuda.fuses(shape)
     return cuda.ConvPlan(shape, dtype).program
@@ -55,9 +54,14 @@ def test_nvrtc_compiles_every_kernel_with_nothing_in_local_memory(dtype, archite
         compile_with_nvrtc(program, architecture)
 
 
-@pytest.mark.parametrize("kernel", [5, 7])
-def test_nvrtc_compiles_the_larger_kernels(kernel):
+@pytest.mark.parametrize("kernel", [3, 5, 7])
+def test_nvrtc_compiles_the_tallest_strips(kernel):
     compile_with_nvrtc(conv_program(torch.float32, kernel, 9), 90)
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_nvrtc_compiles_for_one_input_channel(kernel):
+    compile_with_nvrtc(conv_program(torch.float32, kernel, 28, channels=1), 90)
 
 
 def test_nvrtc_compiles_strips_of_one_row():
