@@ -1,4 +1,4 @@
-"""Promise 1: a program written against release 1a991cb keeps its imports."""
+"""Promise 1: a program written against a release keeps its imports."""
 
 import inspect
 import json
@@ -12,13 +12,17 @@ import pytest
 
 from tests.fixtures import ROOT
 
-NAMES = json.loads((Path(__file__).parent / "stored" / "names.json").read_text())
+NAMES = [
+    pytest.param(module, names, id=f"{file.parent.name}-{module}")
+    for file in sorted(Path(__file__).parent.glob("stored*/names.json"))
+    for module, names in json.loads(file.read_text()).items()
+]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_released_function_and_class_is_there_with_its_parameters(name):
+@pytest.mark.parametrize(("name", "names"), NAMES)
+def test_each_released_function_and_class_is_there_with_its_parameters(name, names):
     module = import_module(name)
-    for attribute, parameters in NAMES[name].items():
+    for attribute, parameters in names.items():
         value = getattr(module, attribute)
         if parameters:
             assert list(inspect.signature(value).parameters)[: len(parameters)] == parameters
