@@ -12,7 +12,7 @@ from torch import Tensor
 from prcn.errors import DataError, MissingFileError
 
 from .base import ImageDataModule, data_root
-from .image_sets import ImageSet, MemorySet, darkness_notes
+from .sets.image_sets import ImageSet, MemorySet, darkness_notes
 
 # The names of each split's images and labels: Keras's, and MedMNIST's.
 _KEYS = (("x_{}", "y_{}"), ("{}_images", "{}_labels"))

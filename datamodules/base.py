@@ -10,14 +10,14 @@ from lightning import LightningDataModule
 from torch import Tensor
 
 from prcn.errors import DataError, SettingsError
-from prcn.recording import RecordsArguments, as_plain
+from prcn.runs.constructor_arguments import RecordsArguments, as_plain
 
-from .batches import Batches, generator_for
-from .colours import RandomColours
-from .corruptions import RandomCorruption
-from .image_sets import ImageSet, MemorySet, channel_statistics, checksum, image_hashes
-from .splits import balanced_subset, hold_out, split
-from .transforms import RandomTransform
+from .sets.batches import Batches, generator_for
+from .sets.image_sets import ImageSet, MemorySet, channel_statistics, checksum, image_hashes
+from .sets.splits import balanced_subset, hold_out, split
+from .transforms.colours import RandomColours
+from .transforms.corruptions import RandomCorruption
+from .transforms.geometry import RandomTransform
 
 # Each has a twin for the test images, such as test_rotation.
 TRANSFORMATIONS = ("rotation", "shift", "scale", "shear", "flip", "jitter", "hue", "repaint")

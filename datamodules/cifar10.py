@@ -10,10 +10,10 @@ from torch import Tensor
 from prcn.errors import DataError
 
 from .base import ImageDataModule
-from .download import download
-from .files import archives_in, files_under, read_files
-from .image_sets import ImageSet, MemorySet
-from .images import is_image, read_image
+from .reading.download import download
+from .reading.files import archives_in, files_under, read_files
+from .reading.images import is_image, read_image
+from .sets.image_sets import ImageSet, MemorySet
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 BATCHES = {f"data_batch_{number}": "train" for number in range(1, 6)} | {"test_batch": "test"}

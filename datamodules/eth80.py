@@ -11,12 +11,12 @@ from torch import Tensor
 from prcn.errors import DataError, SettingsError
 
 from .base import ImageDataModule
-from .batches import generator_for
-from .download import download
-from .files import archives_in, files_under, read_files
-from .image_sets import ImageSet, MemorySet
-from .images import is_image, read_image
-from .splits import hold_out, split
+from .reading.download import download
+from .reading.files import archives_in, files_under, read_files
+from .reading.images import is_image, read_image
+from .sets.batches import generator_for
+from .sets.image_sets import ImageSet, MemorySet
+from .sets.splits import hold_out, split
 
 CLASSES = ("apple", "car", "cow", "cup", "dog", "horse", "pear", "tomato")
 OBJECTS, VIEWPOINTS = 10, 41

@@ -9,18 +9,13 @@ from torch import Tensor
 from prcn.errors import DataError, SettingsError
 
 from .base import ImageDataModule
-from .batches import generator_for
-from .folder_layout import read_layout
-from .image_sets import DiskSet, ImageSet, MemorySet, darkness_notes, read_through
-from .images import Header, ImageError, read_header
-from .splits import hold_out, split
+from .reading.folder_layout import read_layout
+from .reading.images import Header, ImageError, read_header
+from .sets.batches import generator_for
+from .sets.image_sets import DiskSet, ImageSet, MemorySet, darkness_notes, read_through
+from .sets.splits import hold_out, split
 
 _MOST_PROBLEMS_NAMED = 20
-
-
-def scan(root: Path) -> dict[str, dict[str, list[str]]]:
-    """Image paths by part (train, val, test) and class."""
-    return read_layout(root).files
 
 
 def _read_headers(paths: list[str]) -> list[Header]:

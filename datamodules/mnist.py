@@ -13,10 +13,10 @@ from torch import Tensor
 from prcn.errors import DataError
 
 from .base import ImageDataModule
-from .batches import generator_for
-from .download import download
-from .image_sets import ImageSet, MemorySet
-from .splits import hold_out, split
+from .reading.download import download
+from .sets.batches import generator_for
+from .sets.image_sets import ImageSet, MemorySet
+from .sets.splits import hold_out, split
 
 FILES = {
     "train": ("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),

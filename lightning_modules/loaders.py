@@ -1,19 +1,34 @@
 """What can be learned about any data module from its loaders and batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning import LightningModule
 from torch import Tensor
 
-from prcn.errors import DataError
+from prcn.errors import DataError, SettingsError
+
+
+def data_module_of(model: LightningModule) -> Any:
+    """None if the Trainer was given loaders."""
+    return getattr(model.trainer, "datamodule", None)
+
+
+def is_pair_of_tensors(batch: Any) -> bool:
+    is_pair = isinstance(batch, Sequence) and len(batch) == 2
+    return is_pair and all(isinstance(part, Tensor) for part in batch)
+
+
+def is_empty(batch: Any) -> bool:
+    return len(images_and_labels(batch)[1]) == 0
 
 
 def images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
     """Labels may be of any integer type, of shape (N,) or (N, 1), or be class probabilities."""
-    is_pair = isinstance(batch, Sequence) and len(batch) == 2
-    if not is_pair or not all(isinstance(part, Tensor) for part in batch):
+    if not is_pair_of_tensors(batch):
         raise DataError(
             f"A batch must be a pair of tensors, (images, labels), but the data gives a "
             f"{type(batch).__name__} of something else. Change its data set or its collate_fn."
@@ -22,6 +37,32 @@ def images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
     if labels.dim() == 2 and labels.shape[1] > 1:
         return images, labels
     return images, labels.flatten().long()
+
+
+@contextmanager
+def misfits_explained(logits: Any, labels: Tensor, classes: Sequence[str]) -> Iterator[None]:
+    """Goes around a loss, and says how a backbone's output does not fit the data."""
+    if not isinstance(logits, Tensor) or logits.dim() != 2:
+        raise SettingsError(
+            "The backbone must return one tensor of logits, of shape (images, classes). "
+            "Wrap it in a module that does."
+        )
+    outputs = logits.shape[1]
+    if outputs < len(classes):
+        raise SettingsError(
+            f"The backbone has {outputs} outputs, but the data has {len(classes)} classes. "
+            "Give it more, or use a backbone that takes num_classes."
+        )
+    try:
+        yield
+    except IndexError as error:
+        least, most = int(labels.min()), int(labels.max())
+        if 0 <= least <= most < outputs:
+            raise
+        raise DataError(
+            f"A batch has labels from {least} to {most}, but the backbone has outputs for 0 to "
+            f"{outputs - 1}. Renumber them, or raise num_classes."
+        ) from error
 
 
 def class_numbers(labels: Tensor) -> Tensor:

@@ -6,15 +6,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+from lightning import Trainer
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from prcn.errors import SettingsError
+from prcn.runs.checkpoints import LAST_SCHEDULED
 
 Recipe = dict[str, Any]  # the Classifier's arguments, but for the backbone
 
-# A key in the optimiser's group: the rate that the schedule set last. The schedule leaves a group
-# alone that lacks it, or whose rate something else has changed since.
-LAST_SCHEDULED = "last_scheduled_lr"
 _MOST_NAMES_LISTED = 40
 
 
@@ -60,6 +60,17 @@ def learning_rate(
     if progress < recipe["warmup"]:
         factor *= progress / recipe["warmup"]
     return float(recipe["lr"] * factor)
+
+
+def scheduler_settings(scheduler: LRScheduler, interval: str, trainer: Trainer) -> dict[str, Any]:
+    """The "lr_scheduler" entry of `configure_optimizers`."""
+    settings: dict[str, Any] = {"scheduler": scheduler, "interval": interval}
+    if isinstance(scheduler, ReduceLROnPlateau):
+        settings["interval"] = "epoch"  # its metrics are logged by the epoch
+        settings["monitor"] = getattr(scheduler, "monitor", "val_loss")
+        if settings["monitor"].startswith("val_"):
+            settings["frequency"] = trainer.check_val_every_n_epoch or 1
+    return settings
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-if __name__ == "ops" and (Path(__file__).parent.parent / "prcn" / "released.py").exists():
-    from prcn.released import alias  # in a checkout, the bare name stands for prcn.ops
+if __name__ == "ops" and (Path(__file__).parent.parent / "prcn" / "compat").exists():
+    from prcn.compat.bare_names import alias  # in a checkout, the bare name stands for prcn.ops
 
     alias(__name__)
 else:
-    from .backends import set_backend
-    from .convert import convert
+    from .backends.choice import set_backend
+    from .conversion.convert import convert
     from .functional import connectome_conv2d, connectome_pool
     from .layers import NPTNConv2d, PRCConv1d, PRCConv2d, PRCConv3d
 

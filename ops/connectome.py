@@ -5,6 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from .backends.torch_internals import version_of
 from .errors import LayerError
 
 NOT_A_PERMUTATION = (
@@ -74,7 +75,7 @@ def require_permutation(connectome: Tensor) -> None:
         return
     if not connectome.is_cpu:
         checked_version, _ = _checked_versions.get(id(connectome), (None, None))
-        if checked_version in (_ANY_VERSION, _version_of(connectome)):
+        if checked_version in (_ANY_VERSION, version_of(connectome)):
             return
         if connectome.is_cuda and torch.cuda.is_current_stream_capturing():
             return
@@ -82,17 +83,13 @@ def require_permutation(connectome: Tensor) -> None:
     if not torch.equal(in_order, torch.arange(len(connectome), device="cpu")):
         raise LayerError(NOT_A_PERMUTATION)
     if not connectome.is_cpu:
-        _remember(connectome, _version_of(connectome))
+        _remember(connectome, version_of(connectome))
 
 
 def mark_permanent(connectome: Tensor) -> None:
     """Spares a GPU tensor, known to be a permutation, all further checks."""
     if not connectome.is_cpu:
         _remember(connectome, _ANY_VERSION)
-
-
-def _version_of(connectome: Tensor) -> int:
-    return 0 if connectome.is_inference() else connectome._version
 
 
 def _remember(connectome: Tensor, version: int) -> None:

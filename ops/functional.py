@@ -1,29 +1,18 @@
 """The two operations. They check their arguments, then hand over to a back end."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from . import backends, conv_operator, pool_operator, reference, tracing
+from . import reference
+from .backends import choice, conv_operator, pool_operator, tracing
+from .backends.registration import needs_gradient
+from .backends.torch_internals import is_any_autocast_enabled
 from .connectome import require_indices, require_permutation
 from .errors import LayerError
-from .registration import can_skip_dispatcher
-from .shapes import (
-    ConvShape,
-    Geometry,
-    Size,
-    Size2d,
-    conv_shape,
-    geometry_of,
-    output_count,
-    require_fit,
-)
+from .shapes import ConvShape, Size, Size2d, conv_shape, geometry_of, output_count
 
 _AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
 _KERNEL_AXES = {1: "k", 2: "kh, kw", 3: "kd, kh, kw"}
-_MOST_CHECKED_SHAPES = 1024
-_checked_shapes: dict[tuple[Any, ...], ConvShape] = {}
 
 
 def connectome_pool(
@@ -91,8 +80,8 @@ def pool_maps(
     if x.dim() == 3:
         return pool_maps(x[None], connectome, pool_size, out_channels, backend)[0]
     outputs = _check_pool(x, connectome, pool_size, out_channels)
-    chosen = backends.choose(backend, x.device.type, x.dtype, int(pool_size))
-    return _pool(x, connectome, pool_size, outputs, chosen, backends.may_fall_back(backend))
+    chosen = choice.choose(backend, x.device.type, x.dtype, int(pool_size))
+    return _pool(x, connectome, pool_size, outputs, chosen, choice.may_fall_back(backend))
 
 
 @torch.fx.wrap
@@ -110,90 +99,44 @@ def connectome_conv(
     backend: str,
 ) -> Tensor:
     """`connectome_conv2d` over `rank` spatial axes: 1, 2 or 3."""
-    is_batched = x.dim() != rank + 1
-    if not is_batched:
-        x = x[None]
-    if torch._C._is_any_autocast_enabled():
-        x, weight = autocast(x), autocast(weight)
-        bias = None if bias is None else autocast(bias)
-    if rank == 2 and is_batched and can_skip_dispatcher(x, weight, bias, connectome):
-        sizes = pool_size, out_channels, stride, padding, dilation
-        if (direct := _run_directly(x, weight, bias, connectome, sizes, backend)) is not None:
-            return direct
-    channels, outputs, geometry = _check_conv(
-        rank, x, weight, bias, connectome, pool_size, out_channels, stride, padding, dilation
-    )
-    if rank == 1:  # a signal is an image of one row
-        x, weight, geometry = x.unsqueeze(2), weight.unsqueeze(2), geometry.as_one_row()
+    sizes = pool_size, out_channels, stride, padding, dilation
+    if x.dim() == rank + 1:
+        return connectome_conv(rank, x[None], weight, bias, connectome, *sizes, backend)[0]
+    x, weight, bias = _cast_as_for_a_convolution(x, weight, bias)
+    shape = _check_conv(rank, x, weight, bias, connectome, *sizes)
+    chosen = choice.choose(backend, x.device.type, x.dtype, int(pool_size))
+    may_fall_back = choice.may_fall_back(backend)
 
-    chosen = backends.choose(backend, x.device.type, x.dtype, int(pool_size))
-    may_fall_back = backends.may_fall_back(backend)
-    if _fuses(chosen, x, weight, pool_size, outputs, geometry):
-        out, _ = conv_operator.forward(
-            x,
-            weight,
-            bias,
-            _as_indices(connectome, x),
-            pool_size,
-            outputs,
-            geometry.stride,
-            geometry.sides,
-            geometry.dilation,
-            chosen,
-            is_channels_last(x),
-            _needs_gradient(x, weight, bias),
-            may_fall_back,
-        )
-    else:
-        maps = reference.depthwise(x, weight, bias, channels, *geometry)
-        out = _pool(maps, connectome, pool_size, outputs, chosen, may_fall_back)
-    result: Tensor = out.squeeze(2) if rank == 1 else out
-    return result if is_batched else result[0]
+    image_shape = shape.as_one_row() if rank == 1 else shape  # the kernels take images
+    if chosen == "reference" or rank == 3 or not choice.FUSED[chosen].fuses(image_shape):
+        maps = reference.expand(x, weight, bias, shape)
+        return _pool(maps, connectome, shape.pool_size, shape.outputs, chosen, may_fall_back)
+    if rank == 1:
+        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+    settings = conv_operator.Settings(image_shape, chosen, is_channels_last(x), may_fall_back)
+    out = conv_operator.run(settings, x, weight, bias, _as_indices(connectome, x))
+    return out.squeeze(2) if rank == 1 else out
 
 
-def _run_directly(
+@torch.fx.wrap
+def wired_maps(
+    rank: int,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     connectome: Tensor,
-    sizes: tuple[Any, ...],
-    backend: str,
-) -> Tensor | None:
-    """The usual call, with as little Python as it can have. `None` if no fused kernel takes it."""
-    dtype, device = x.dtype, x.device
-    all_that_is_checked = (
-        sizes,
-        (x.shape, dtype, device),
-        (weight.shape, weight.dtype, weight.device),
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-        (connectome.shape, connectome.dtype),
-    )
-    try:
-        shape = _checked_shapes.get(all_that_is_checked)
-    except TypeError:  # a size is a list or an array
-        return None
-    if shape is None:
-        _, outputs, geometry = _check_conv(2, x, weight, bias, connectome, *sizes)
-        shape = conv_shape(x, weight, int(sizes[0]), int(outputs), *geometry)
-        if len(_checked_shapes) >= _MOST_CHECKED_SHAPES:
-            _checked_shapes.clear()
-        _checked_shapes[all_that_is_checked] = shape
-
-    chosen = backends.choose(backend, device.type, dtype, shape.pool_size)
-    if chosen == "reference" or not backends.FUSED[chosen].fuses(shape):
-        return None
-    may_fall_back = backends.may_fall_back(backend)
-    settings = conv_operator.Settings(shape, chosen, is_channels_last(x), may_fall_back)
-    indices, needs_gradient = _as_indices(connectome, x), _needs_gradient(x, weight, bias)
-    return conv_operator.run_directly(settings, x, weight, bias, indices, needs_gradient)
-
-
-def _fuses(
-    backend: str, x: Tensor, weight: Tensor, pool_size: int, outputs: int, geometry: Geometry
-) -> bool:
-    if backend == "reference" or x.dim() != 4:
-        return False
-    return backends.FUSED[backend].fuses(conv_shape(x, weight, pool_size, outputs, *geometry))
+    pool_size: int,
+    stride: Size,
+    padding: Size | str,
+    dilation: Size,
+) -> Tensor:
+    """What `connectome_conv` pools, as (N, units, CMP, *size). N is 1 for an unbatched input."""
+    x = x[None] if x.dim() == rank + 1 else x
+    x, weight, bias = _cast_as_for_a_convolution(x, weight, bias)
+    sizes = pool_size, None, stride, padding, dilation
+    shape = _check_conv(rank, x, weight, bias, connectome, *sizes)
+    maps = reference.expand(x, weight, bias, shape)
+    return reference.wire(maps, _checked_indices(connectome, x), pool_size)
 
 
 def _pool(
@@ -205,18 +148,25 @@ def _pool(
     may_fall_back: bool,
 ) -> Tensor:
     if backend == "reference":
-        if tracing.can_read(connectome):
-            require_permutation(connectome)
-        return reference.pool(maps, _as_indices(connectome, maps), pool_size, outputs)
+        return reference.pool(maps, _checked_indices(connectome, maps), pool_size, outputs)
     out: Tensor
-    if maps.dim() == 5:  # pooling treats each pixel alone, so a volume is one tall image
-        out = _pool(maps.flatten(2, 3), connectome, pool_size, outputs, backend, may_fall_back)
-        return out.unflatten(2, maps.shape[2:4])
-    indices, keep_winners = _as_indices(connectome, maps), _needs_gradient(maps)
+    if maps.dim() != 4:  # pooling treats each pixel alone, so any input can be an image's one row
+        row = maps.flatten(2).unsqueeze(2)
+        out = _pool(row, connectome, pool_size, outputs, backend, may_fall_back)
+        return out.squeeze(2).unflatten(2, maps.shape[2:])
+    indices, keep_winners = _as_indices(connectome, maps), needs_gradient(maps)
     out, _ = pool_operator.forward(
         maps, indices, pool_size, outputs, backend, keep_winners, may_fall_back
     )
     return out
+
+
+def _cast_as_for_a_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    if not is_any_autocast_enabled():
+        return x, weight, bias
+    return autocast(x), autocast(weight), None if bias is None else autocast(bias)
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -232,12 +182,11 @@ def is_channels_last(x: Tensor) -> bool:
     return bool(x.stride(1) == 1 and x.shape[2] * x.shape[3] > 1)
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
+def _checked_indices(connectome: Tensor, x: Tensor) -> Tensor:
+    """For the reference. The kernels check a connectome themselves."""
+    if tracing.can_read(connectome):
+        require_permutation(connectome)
+    return _as_indices(connectome, x)
 
 
 def _as_indices(connectome: Tensor, x: Tensor) -> Tensor:
@@ -268,17 +217,14 @@ def _check_conv(
     stride: Size,
     padding: Size | str,
     dilation: Size,
-) -> tuple[int, int, Geometry]:
-    """Returns the numbers of input and output channels, and the settings for each axis."""
+) -> ConvShape:
     _require_input(x, rank)
     _require_filters(x, weight, bias, rank)
     maps, _, *kernel = weight.shape
-    _, channels, *size = x.shape
     outputs = output_count(maps, pool_size, out_channels)
     require_indices(connectome, maps)
     geometry = geometry_of(kernel, stride, padding, dilation)
-    require_fit(size, kernel, geometry.sides, geometry.dilation)
-    return channels, outputs, geometry
+    return conv_shape(x, weight, int(pool_size), int(outputs), *geometry)
 
 
 def _require_input(x: Tensor, rank: int) -> None:

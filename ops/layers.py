@@ -1,4 +1,7 @@
-"""The layers. They take `nn.Conv2d`'s arguments and run on `connectome_conv`."""
+"""The layers. They take `nn.Conv2d`'s arguments.
+
+`forward` calls a layer's parts in turn, and each part picks its own kernel.
+"""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -8,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import backends, connectome_bits, tracing, whole_layer
+from . import functional, reference
+from .backends import choice, tracing
+from .backends.torch_internals import has_hooks
+from .blocks.thin_conv import activate_and_convolve, pointwise
 from .connectome import make_connectome, nptn_connectome
 from .errors import LayerError
-from .functional import connectome_conv
 from .shapes import (
     Size,
     geometry_of,
@@ -21,22 +26,25 @@ from .shapes import (
     require_divisible,
     require_groups,
 )
-from .shortcuts import is_unchanged
-from .thin_conv import PoolingNetwork, pointwise
-from .wired import Wired
+from .storage import connectome_bits
+from .storage.wired import Wired
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 Device = torch.device | str | int | None
 
 
-class ConnectomeConv(Wired, backends.HasBackend):
+class ConnectomeConv(Wired, choice.HasBackend):
     """What all PRC and NPTN layers share: a bank of depthwise filters and its permanent wiring."""
 
     rank: int  # the number of spatial axes
     bias: nn.Parameter | None
     padding_mode = "zeros"
     transposed = False
+
+    # The pooling rule. For another, define `reduce(self, maps)`, here or in a subclass, from
+    # (N, units, CMP, *size) to (N, units, *size). That layer then runs in plain PyTorch.
+    reduce = staticmethod(reference.reduce)
 
     def __init__(
         self,
@@ -57,7 +65,7 @@ class ConnectomeConv(Wired, backends.HasBackend):
         padding_mode: str = "zeros",
     ) -> None:
         super().__init__()
-        backends.require_known(backend)
+        choice.require_known(backend)
         if padding_mode not in PADDING_MODES:
             raise LayerError(
                 f"padding_mode must be one of {', '.join(PADDING_MODES)}; got {padding_mode!r}."
@@ -77,6 +85,7 @@ class ConnectomeConv(Wired, backends.HasBackend):
         self.weight = nn.Parameter(torch.empty(maps, 1, *self.kernel_size))
         self.register_parameter("bias", nn.Parameter(torch.empty(maps)) if bias else None)
         self._wire(connectome, self.weight.device)
+        self.units = ConvUnits()
         self.reset_parameters()
 
     @property
@@ -96,33 +105,64 @@ class ConnectomeConv(Wired, backends.HasBackend):
         if self.bias is not None:
             nn.init.uniform_(self.bias, -bound, bound)
 
-    def pooled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The max over the wired maps, and the mean if the layer has one."""
-        padding = self.padding
-        if self.padding_mode != "zeros":
-            x = F.pad(x, self._reversed_padding_repeated_twice, mode=self.padding_mode)
-            padding = "valid"
-        return wired_conv(
-            x,
-            weight,
-            bias,
-            self.connectome_bits,
-            rank=self.rank,
-            in_channels=self.in_channels,
-            pool_size=self.CMP,
-            outputs=self.pooled_channels,
-            stride=self.stride,
-            padding=padding,
-            dilation=self.dilation,
-            backend=self.backend,
-        )
-
-    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The layer with other filters. Adapters such as LoRA call this on an `nn.Conv2d`."""
-        return self.pooled(x, weight, bias)
-
     def forward(self, x: Tensor) -> Tensor:
         return self._conv_forward(x, self.weight, self.bias)
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer with given filters. Adapters such as LoRA call this on an `nn.Conv2d`."""
+        return self.pooled(x, weight, bias)
+
+    def pooled(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Expands, wires and reduces, then takes the mean if the layer has one."""
+        if self.reduce is not reference.reduce:
+            choice.choose_for_own_reduce(self.backend)
+            units = _batched_as(x, self.reduce(self.wired_maps(x, weight, bias)), self.rank)
+        elif has_hooks(self.units):
+            units = self._connectome_conv(x, weight, bias, outputs=None)
+        else:  # one kernel can do all four steps
+            return self._connectome_conv(x, weight, bias, outputs=self.pooled_channels)
+        units = self.units.show_to_hooks(units, weight, bias)
+        return _mean(units, self.pooled_channels, self.rank)
+
+    def chosen_backend(self, device: torch.device) -> str:
+        """What `pooled` runs on there. Raises if a back end that was asked for by name cannot."""
+        if self.reduce is not reference.reduce:
+            return choice.choose_for_own_reduce(self.backend)
+        return choice.choose(self.backend, device.type, self.weight.dtype, self.CMP)
+
+    def wired_maps(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """What `reduce` takes: (N, units, CMP, *size)."""
+        x, padding = self._padded(x)
+        connectome = _connectome_for(x, self.connectome_bits, self.rank, self.in_channels)
+        return functional.wired_maps(
+            self.rank, x, weight, bias, connectome, self.CMP, self.stride, padding, self.dilation
+        )
+
+    def _connectome_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int | None
+    ) -> Tensor:
+        x, padding = self._padded(x)
+        connectome = _connectome_for(x, self.connectome_bits, self.rank, self.in_channels)
+        sizes = self.CMP, outputs, self.stride, padding, self.dilation
+        return functional.connectome_conv(
+            self.rank, x, weight, bias, connectome, *sizes, self.backend
+        )
+
+    def _padded(self, x: Tensor) -> tuple[Tensor, Size | str]:
+        """The input, and the padding with zeros that it still needs."""
+        if self.padding_mode == "zeros":
+            return x, self.padding
+        return F.pad(x, self._reversed_padding_repeated_twice, mode=self.padding_mode), "valid"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "reduce":  # if it is a module, torch stores it where the class's would hide it
+            vars(self)[name] = value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if getattr(self, "units", None) is None:  # an earlier release's pickle
+            self.units = ConvUnits()
 
     def extra_repr(self) -> str:
         text = (
@@ -137,29 +177,6 @@ class ConnectomeConv(Wired, backends.HasBackend):
         return text
 
 
-@torch.fx.wrap  # one node of a torch.fx graph, which reads the connectome when it runs
-def wired_conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    bits: Tensor,
-    *,
-    rank: int,
-    in_channels: int,
-    pool_size: int,
-    outputs: int,
-    stride: Size,
-    padding: Size | str,
-    dilation: Size,
-    backend: str,
-) -> Tensor:
-    _require_channels(x, rank, in_channels)
-    indices = connectome_bits.read(bits)
-    return connectome_conv(
-        rank, x, weight, bias, indices, pool_size, outputs, stride, padding, dilation, backend
-    )
-
-
 @tracing.untraced
 def _require_channels(x: Tensor, rank: int, in_channels: int) -> None:
     if x.dim() - rank in (1, 2) and x.shape[-rank - 1] != in_channels:
@@ -169,6 +186,29 @@ def _require_channels(x: Tensor, rank: int, in_channels: int) -> None:
         )
 
 
+@torch.fx.wrap  # one node of a torch.fx graph, so it sees real sizes and the present connectome
+def _connectome_for(x: Tensor, bits: Tensor, rank: int, in_channels: int) -> Tensor:
+    _require_channels(x, rank, in_channels)
+    return connectome_bits.read(bits)
+
+
+@torch.fx.wrap
+def _batched_as(x: Tensor, units: Tensor, rank: int) -> Tensor:
+    if units.dim() != rank + 2:
+        raise LayerError(
+            "`reduce` must remove axis 2, from (N, units, CMP, *size) to (N, units, *size), "
+            f"but it returned shape {tuple(units.shape)}."
+        )
+    return units if x.dim() == units.dim() else units[0]
+
+
+@torch.fx.wrap
+def _mean(units: Tensor, outputs: int, rank: int) -> Tensor:
+    if units.dim() == rank + 1:
+        return reference.mean(units[None], outputs)[0]
+    return reference.mean(units, outputs)
+
+
 def _building_for(device: Device) -> AbstractContextManager[Any]:
     """Weights are drawn and then moved, so a seed fixes them anywhere. Meta takes no memory."""
     is_meta = device is not None and torch.device(device).type == "meta"
@@ -176,7 +216,7 @@ def _building_for(device: Device) -> AbstractContextManager[Any]:
 
 
 class ConvUnits(nn.Module):
-    """Passes on a layer's units before they are mixed, so that a forward hook can see them.
+    """Passes on a layer's units before the mean or the mix, so that a hook can see them.
 
     torchinfo counts multiply-adds only in modules without children, by their `named_parameters`.
     So while its hooks run, this module lists the filters that made the units.
@@ -191,7 +231,7 @@ class ConvUnits(nn.Module):
         return units
 
     def show_to_hooks(self, units: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not (self._forward_hooks or self._forward_pre_hooks):
+        if not has_hooks(self):
             return units
         try:
             return self(units, weight, bias)
@@ -200,6 +240,33 @@ class ConvUnits(nn.Module):
 
     def named_parameters(self, *_: Any, **__: Any) -> Any:
         return iter(self.filters.items())
+
+
+class PoolingNetwork(nn.Module):
+    """The paper's pooling network: 1×1 convolution, PReLU, 1×1 convolution."""
+
+    def __init__(
+        self,
+        channels: int,
+        bias: bool = True,
+        backend: str = "auto",
+        *,
+        groups: int = 1,
+        rank: int = 2,
+    ) -> None:
+        super().__init__()
+        self.first = pointwise(rank, channels, channels, bias, groups, backend)
+        self.activation = nn.PReLU()
+        self.second = pointwise(rank, channels, channels, bias, groups, backend)
+
+    def reset_parameters(self) -> None:
+        self.first.reset_parameters()
+        self.activation.reset_parameters()
+        self.second.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        return activate_and_convolve(self.activation, self.second, x)
 
 
 class PRCConv(ConnectomeConv):
@@ -268,7 +335,6 @@ class PRCConv(ConnectomeConv):
                 groups=groups,
                 padding_mode=padding_mode,
             )
-            self.units = ConvUnits() if mix == "conv" or pooling_net else None
             self.mix = None
             if mix == "conv":
                 self.mix = pointwise(self.rank, units, out_channels, bias, groups, backend)
@@ -288,17 +354,11 @@ class PRCConv(ConnectomeConv):
 
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = self.pooled(x, weight, bias)
-        units, mix, pooling_net = self.units, self.mix, self.pooling_net
-        if units is not None:
-            x = units.show_to_hooks(x, weight, bias)
-        if mix is not None:
-            x = mix(x)
-        return x if pooling_net is None else pooling_net(x)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "units"):  # from release 0.1.0
-            self.units = ConvUnits() if self._modules else None
+        if self.mix is not None:
+            x = self.mix(x)
+        if self.pooling_net is not None:
+            x = self.pooling_net(x)
+        return x
 
 
 class ConnectomeConv2d(ConnectomeConv):
@@ -315,12 +375,6 @@ class PRCConv1d(PRCConv):
 
 class PRCConv2d(PRCConv, ConnectomeConv2d):
     """A PRC-NPTN layer in place of `nn.Conv2d`. `PRCConv` describes the arguments."""
-
-    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = None
-        if not torch.compiler.is_compiling() and is_unchanged(self, PRCConv2d):
-            out = whole_layer.try_shortcut(self, x, weight, bias)
-        return super()._conv_forward(x, weight, bias) if out is None else out
 
 
 class PRCConv3d(PRCConv):

@@ -20,10 +20,6 @@ class Geometry(NamedTuple):
     sides: tuple[int, ...]  # the padding before and after each axis
     dilation: tuple[int, ...]
 
-    def as_one_row(self) -> "Geometry":
-        """That of a signal, as that of an image of height 1."""
-        return Geometry((1, *self.stride), (0, 0, *self.sides), (1, *self.dilation))
-
 
 class ConvShape(NamedTuple):
     batch: int
@@ -31,12 +27,12 @@ class ConvShape(NamedTuple):
     filters: int  # per input channel
     pool_size: int
     outputs: int
-    size: tuple[int, int]
-    kernel: tuple[int, int]
+    size: tuple[int, ...]
+    kernel: tuple[int, ...]
     stride: Sequence[int]
-    padding: Sequence[int]  # top, bottom, left, right
+    padding: Sequence[int]  # before and after each axis: for images top, bottom, left, right
     dilation: Sequence[int]
-    out_size: tuple[int, int]
+    out_size: tuple[int, ...]
 
     @property
     def maps(self) -> int:
@@ -48,11 +44,22 @@ class ConvShape(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return self.kernel[0] * self.kernel[1]
+        return math.prod(self.kernel)
 
     @property
-    def out_shape(self) -> tuple[int, int, int, int]:
-        return (self.batch, self.outputs, self.out_size[0], self.out_size[1])
+    def out_shape(self) -> tuple[int, ...]:
+        return self.batch, self.outputs, *self.out_size
+
+    def as_one_row(self) -> "ConvShape":
+        """That of a signal, as that of an image of height 1."""
+        return self._replace(
+            size=(1, *self.size),
+            kernel=(1, *self.kernel),
+            stride=(1, *self.stride),
+            padding=(0, 0, *self.padding),
+            dilation=(1, *self.dilation),
+            out_size=(1, *self.out_size),
+        )
 
 
 def conv_shape(
@@ -64,37 +71,32 @@ def conv_shape(
     padding: Sequence[int],
     dilation: Sequence[int],
 ) -> ConvShape:
-    batch, channels, height, width = x.shape
-    maps, _, kernel_h, kernel_w = weight.shape
-    out_h = (height + padding[0] + padding[1] - dilation[0] * (kernel_h - 1) - 1) // stride[0] + 1
-    out_w = (width + padding[2] + padding[3] - dilation[1] * (kernel_w - 1) - 1) // stride[1] + 1
-    if out_h < 1 or out_w < 1:
-        require_fit((height, width), (kernel_h, kernel_w), padding, dilation)
+    batch, channels, *size = x.shape
+    maps, _, *kernel = weight.shape
+    out_size = []
+    for axis, length in enumerate(size):
+        padded = length + padding[2 * axis] + padding[2 * axis + 1]
+        span = dilation[axis] * (kernel[axis] - 1) + 1
+        if padded < span:
+            raise LayerError(
+                f"A {'×'.join(map(str, kernel))} kernel with dilation {tuple(dilation)} does not "
+                f"fit a {'×'.join(map(str, size))} input. "
+                "Use larger inputs, more padding or a smaller kernel."
+            )
+        out_size.append((padded - span) // stride[axis] + 1)
     return ConvShape(
         batch=batch,
         channels=channels,
         filters=maps // channels,
         pool_size=pool_size,
         outputs=outputs,
-        size=(height, width),
-        kernel=(kernel_h, kernel_w),
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        out_size=(out_h, out_w),
+        size=tuple(size),
+        kernel=tuple(kernel),
+        stride=tuple(stride),
+        padding=tuple(padding),
+        dilation=tuple(dilation),
+        out_size=tuple(out_size),
     )
-
-
-def require_fit(
-    size: Sequence[int], kernel: Sequence[int], sides: Sequence[int], dilation: Sequence[int]
-) -> None:
-    for axis, length in enumerate(size):
-        if length + sides[2 * axis] + sides[2 * axis + 1] <= dilation[axis] * (kernel[axis] - 1):
-            raise LayerError(
-                f"A {'×'.join(map(str, kernel))} kernel with dilation {tuple(dilation)} does not "
-                f"fit a {'×'.join(map(str, size))} input. "
-                "Use larger inputs, more padding or a smaller kernel."
-            )
 
 
 def _as_integer(value: Any) -> int | None:
@@ -109,7 +111,7 @@ def _as_integer(value: Any) -> int | None:
 
 def per_axis(name: str, value: Any, rank: int, minimum: int = 1) -> tuple[int, ...]:
     """One integer for each spatial axis, from any form that `nn.Conv2d` takes."""
-    has_items = isinstance(value, tuple | Iterable) and getattr(value, "ndim", 1) > 0
+    has_items = hasattr(value, "__iter__") and getattr(value, "ndim", 1) > 0
     sizes = []
     for item in value if has_items else [value]:
         size = _as_integer(item)
@@ -121,11 +123,6 @@ def per_axis(name: str, value: Any, rank: int, minimum: int = 1) -> tuple[int, .
     if len(sizes) != rank:
         raise LayerError(f"{name} must be one integer or one per axis ({rank}), got {value!r}.")
     return tuple(sizes)
-
-
-def pair(name: str, value: Size2d, minimum: int = 1) -> tuple[int, int]:
-    rows, columns = per_axis(name, value, 2, minimum)
-    return rows, columns
 
 
 def padded_sides(
@@ -146,9 +143,6 @@ def padded_sides(
     for total in totals:
         sides += (total // 2, total - total // 2)
     return sides
-
-
-four_sides = padded_sides  # for images: top, bottom, left, right
 
 
 def geometry_of(
@@ -205,7 +199,7 @@ def divisors(number: int) -> set[int]:
 
 def output_count(maps: int, pool_size: int, out_channels: int | None) -> int:
     """The channels left after the max and the mean."""
-    if pool_size < 1 or maps % pool_size:
+    if pool_size < 1 or pool_size % 1 or maps % pool_size:
         raise LayerError(
             f"pool_size={pool_size} does not divide the {maps} maps. "
             f"Use pool_size={nearest(pool_size, divisors(maps))}."

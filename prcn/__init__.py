@@ -1,16 +1,31 @@
 """Permanent Random Connectome networks. Importing this compiles nothing."""
 
+import sys
 from importlib import import_module
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-# Installed, ops, datamodules and lightning_modules lie inside this folder. In a checkout, they lie
-# beside it.
+from .compat import moved
+
+
+class _FoldersOfACheckout(MetaPathFinder):
+    """Installed, these packages lie inside this folder. In a checkout, they lie beside it."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        if name in ("prcn.ops", "prcn.datamodules", "prcn.lightning_modules"):
+            return PathFinder.find_spec(name, [str(Path(__file__).parent.parent)])
+        return None
+
+
 if not (Path(__file__).parent / "ops").is_dir():
-    __path__.append(str(Path(__file__).parent.parent))
+    sys.meta_path.insert(0, _FoldersOfACheckout())
+moved.install()
 
 if TYPE_CHECKING:
-    from .ops import (
+    from prcn.commands.loading import load, preprocess
+    from prcn.ops import (
         NPTNConv2d,
         PRCConv1d,
         PRCConv2d,
@@ -20,7 +35,6 @@ if TYPE_CHECKING:
         convert,
         set_backend,
     )
-    from .trained import load, preprocess
 
 __all__ = [
     "NPTNConv2d",
@@ -40,7 +54,7 @@ def __getattr__(name: str) -> Any:
     """Names load at first use, so `prcn --help` is instant and the layers need no Lightning."""
     if name not in __all__:
         raise AttributeError(f"module 'prcn' has no attribute {name!r}")
-    module = "prcn.trained" if name in ("load", "preprocess") else "prcn.ops"
+    module = "prcn.commands.loading" if name in ("load", "preprocess") else "prcn.ops"
     return getattr(import_module(module), name)
 
 

@@ -1,3 +1,3 @@
-from .cli import main
+from prcn.cli import main
 
 main()

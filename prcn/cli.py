@@ -1,14 +1,16 @@
 """Finds the command, and turns the errors that users can fix into one message."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
-from .advice import needless_advice_hidden
-from .commands import COMMANDS, parser_for
+from prcn.commands import COMMANDS, parser_for
+from prcn.commands.silencing import needless_advice_hidden
 
 __all__ = ["COMMANDS", "main", "parser_for"]
 
@@ -33,6 +35,18 @@ def _choose_command(arguments: list[str]) -> str:
     return command
 
 
+def _import_command(name: str) -> ModuleType:
+    """Garbage collection would go through torch's and Lightning's many objects again and again."""
+    if "torch" in sys.modules:
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = _choose_command(arguments)
@@ -41,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        run = import_module(f"prcn.{module}").run
+        run = _import_command(f"prcn.commands.{module}").run
         with needless_advice_hidden():
             run(command, arguments[1:])
     except Exception as error:

@@ -17,7 +17,7 @@ trap 'rm -rf "$scratch"' EXIT
 kernel_tests() {  # in a cache of their own, since a library's name does not tell its compiler
     PRCN_CACHE=$(mktemp -d "$scratch/cache.XXXX") "$python" -m pytest -q --capture=sys \
         tests/ops/test_cpu_kernels.py tests/ops/test_cpu_small_layers.py \
-        tests/ops/test_shortcuts.py tests/ops/test_whole_layer.py tests/ops/test_values.py \
+        tests/ops/test_blocks.py tests/ops/test_changed_layers.py tests/ops/test_values.py \
         -k "not emulated and not reference"
 }
 

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from prcn.report import tables
-from prcn.report.groups import Group
+from prcn.commands.report import tables
+from prcn.commands.report.groups import Group
 
 Cast = dict[str, Group]  # a task's models, by their part
 

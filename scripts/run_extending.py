@@ -29,12 +29,13 @@ def run_page(
     _write_photos("photos", ["red", "green", "blue"])
     _write_photos("other_photos", ["orange", "purple"])
     text = page.read_text(encoding="utf-8")
-    for language, block in re.findall(r"```(python|sh)\n(.*?)```", text, flags=re.DOTALL):
+    for language, block in re.findall(r"```(python|sh|yaml)\n(.*?)```", text, flags=re.DOTALL):
         if language == "sh":
             for line in block.replace("\\\n", "").splitlines():
                 _python, _script, *words = shlex.split(line)
-                run_command([*words, "--trainer.max_epochs=1"] if words[0] == "fit" else words)
-        elif file := re.match(r"# (\w+\.py)\n", block):
+                trains = words[0] in ("fit", "sweep")
+                run_command([*words, "--trainer.max_epochs=1"] if trains else words)
+        elif file := re.match(r"# (\w+\.(?:py|yaml))\n", block):
             Path(file[1]).write_text(block, encoding="utf-8")
             importlib.invalidate_caches()  # or a command run in this process may not find it
         else:

@@ -8,10 +8,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from prcn.bench import present
-from prcn.report import paper, plots, tables
-from prcn.report.groups import Group, pool
-from prcn.report.runs import read_runs
+from prcn.commands.bench import present
+from prcn.commands.report import paper, plots, tables
+from prcn.commands.report.groups import Group, pool
+from prcn.commands.report.runs import read_runs
 
 from . import result_tables, warm_start_table
 

@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from torchvision.models import resnet18
 
 import prcn
-from prcn.allocator import keep_freed_memory
-from prcn.bench.measure import race
+from prcn.commands.allocator import keep_freed_memory
+from prcn.commands.bench.measure import race
 from prcn.datamodules.cifar10 import read_cifar
 from prcn.lightning_modules.backbones.pretrained import load_pretrained
-from prcn.result import commit, hardware
-from prcn.writing import write_text
+from prcn.runs.environment import commit, hardware
+from prcn.runs.writing import write_text
 
 from .warm_start_table import RECORD
 

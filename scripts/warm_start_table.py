@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from prcn.report import tables
+from prcn.commands.report import tables
 
 RECORD = Path(__file__).parent.parent / "results" / "warm-start.json"
 

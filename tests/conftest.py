@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 import time
@@ -51,6 +52,10 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.quick)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all that was imported
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
@@ -100,3 +105,18 @@ def server(tmp_path):
             url=f"http://127.0.0.1:{http.server_port}", folder=folder, requests=requests
         )
         http.shutdown()
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """A sweep's points train in this process, which spares their imports. Lists their folders."""
+    from tests.sweep.helpers import start_in_process  # a bare GPU machine cannot import it
+
+    started = []
+
+    def start(point, folder, environment):
+        started.append(folder)
+        return start_in_process(point, folder)
+
+    monkeypatch.setattr("prcn.commands.sweep.local.start", start)
+    return started

@@ -3,8 +3,8 @@
 import csv
 import json
 import os
-import subprocess
 import sys
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -12,12 +12,17 @@ import torch
 
 from prcn.cli import main
 from tests.fixtures import ROOT
+from tests.forking import run_script
 
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 
 
-def prcn(*arguments):
-    with mock.patch.dict(os.environ):  # Lightning leaves its seed there
+def prcn(*arguments, draws_confusion=False):
+    """The confusion matrix would take a third of a tiny run's time."""
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(os.environ))  # Lightning leaves its seed there
+        if arguments[0] in ("fit", "sweep") and not draws_confusion:
+            patches.enter_context(mock.patch("prcn.commands.fit.running.save_confusion_figure"))
         main([str(argument) for argument in arguments])
 
 
@@ -32,8 +37,7 @@ def refused(capsys, *arguments):
 
 
 def spawn(*arguments, **options):
-    command = [*TRAIN, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    return run_script([TRAIN[1], *map(str, arguments)], **options)
 
 
 def small_fit(data_root, epochs=2):

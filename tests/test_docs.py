@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from prcn import load
 from scripts import run_extending, update_docs
 from tests.fixtures import ROOT, write_arrays
-from tests.running import column, prcn, read_csv, result_of
+from tests.running import column, last, prcn, read_csv, result_of
 
 each_page = pytest.mark.parametrize("page", update_docs.PAGES, ids=lambda path: path.stem)
 
@@ -54,11 +56,17 @@ def test_the_own_data_page_from_top_to_bottom(tmp_path, pictures, monkeypatch):
     assert {"labels.csv", "model.onnx", "inspection"} <= {path.name for path in tmp_path.iterdir()}
 
 
-def test_the_extending_page_from_top_to_bottom(tmp_path, monkeypatch):
+def test_the_extending_page_from_top_to_bottom(tmp_path, monkeypatch, in_process):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # the command adds the working folder
     run_extending.run_page(ROOT / "docs" / "extending.md", lambda words: prcn(*words), run_code)
     runs = tmp_path / "runs"
+    assert {result_of(run)["backend"] for run in runs.glob("rules/*/")} == {"cpu", "reference"}
+    assert "Soft" in Path("report", "report.md").read_text(encoding="utf-8")
+    neighbours = load(last(runs / "neighbours")).backbone.layers[2]
+    assert neighbours.connectome[:2].tolist() == [0, neighbours.G]
+    soft, redrawn = (load(last(runs / name)).backbone.layers[2] for name in ("soft", "redrawn"))
+    assert not torch.equal(redrawn.connectome, soft.connectome)  # both began with the same
     assert result_of(runs / "small")["parameters"] == 672 + 48 + 960 + 75
     assert {row["label"] for row in read_csv(Path("predictions.csv"))} <= {"across", "down"}
     assert (

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from prcn.ops import PRCConv2d
-from prcn.ops.norm_pool import NormActPool
+from prcn.ops.blocks.norm_pool import NormActPool
+from prcn.ops.blocks.thin_conv import ThinConv2d
 from prcn.ops.shapes import require_positive
-from prcn.ops.thin_conv import ThinConv2d
 
-from .base import Backbone
+from .base import Backbone, LayerClass, wiring_seeds
 from .stack import GlobalAveragePool
 
 _BLOCKS = 3
@@ -107,6 +107,9 @@ class DenseNetPRC(Dense):
         in_channels: Default: the data's, else 3.
         num_classes: Default: the data's, else 10.
         backend: auto, reference, cpu or cuda.
+        layer: A subclass of PRCConv2d, for the PRC layers. Its own arguments become flags.
+        wiring_seed: Draws the connectomes apart from torch's generator, so that the filters do not
+            depend on the wiring.
     """
 
     def __init__(
@@ -119,11 +122,14 @@ class DenseNetPRC(Dense):
         in_channels: int | None = None,
         num_classes: int | None = None,
         backend: str = "auto",
+        layer: LayerClass | None = None,
+        wiring_seed: int | None = None,
     ) -> None:
         super().__init__()
+        seeds = wiring_seeds(wiring_seed)
 
-        def layer(inputs: int, outputs: int) -> nn.Module:
-            return PRCConv2d(
+        def make_layer(inputs: int, outputs: int) -> nn.Module:
+            return (layer or PRCConv2d)(
                 inputs,
                 outputs,
                 3,
@@ -132,7 +138,8 @@ class DenseNetPRC(Dense):
                 G=G,
                 CMP=CMP,
                 connectome=connectome,
+                seed=next(seeds),
                 backend=backend,
             )
 
-        self.build(layer, DensePlan(growth, bottlenecks, in_channels, num_classes, backend))
+        self.build(make_layer, DensePlan(growth, bottlenecks, in_channels, num_classes, backend))

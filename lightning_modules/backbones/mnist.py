@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from prcn.errors import SettingsError
 from prcn.ops import NPTNConv2d, PRCConv2d
-from prcn.ops.norm_pool import NormActPool
+from prcn.ops.blocks.norm_pool import NormActPool
+from prcn.ops.layers import PoolingNetwork
 from prcn.ops.shapes import require_divisible, require_positive
-from prcn.ops.thin_conv import PoolingNetwork
 
-from .base import Backbone
+from .base import Backbone, LayerClass, wiring_seeds
 
 _SECOND_WIDTH = 16
 _FIRST_FILTERS = 36  # width·G, which keeps the networks' sizes equal
@@ -94,6 +94,9 @@ class MNISTPRC(DigitNetwork):
         pooling_net: End each layer with the pooling network.
         connectome: `identity` is the ablation without randomisation.
         backend: auto, reference, cpu or cuda.
+        layer: A subclass of PRCConv2d, for the PRC layers. Its own arguments become flags.
+        wiring_seed: Draws the connectomes apart from torch's generator, so that the filters do not
+            depend on the wiring.
     """
 
     def __init__(
@@ -104,15 +107,18 @@ class MNISTPRC(DigitNetwork):
         pooling_net: bool = True,
         connectome: Literal["random", "identity"] = "random",
         backend: str = "auto",
+        layer: LayerClass | None = None,
+        wiring_seed: int | None = None,
     ) -> None:
         super().__init__()
         width = _width(width, G)
         pool_size = G if CMP is None else CMP
         require_positive(width=width)
         require_divisible(width, G, pool_size, width)
+        seeds = wiring_seeds(wiring_seed)
 
-        def layer(inputs: int, outputs: int) -> nn.Module:
-            return PRCConv2d(
+        def make_layer(inputs: int, outputs: int) -> nn.Module:
+            return (layer or PRCConv2d)(
                 inputs,
                 outputs,
                 5,
@@ -121,7 +127,8 @@ class MNISTPRC(DigitNetwork):
                 CMP=pool_size,
                 pooling_net=pooling_net,
                 connectome=connectome,
+                seed=next(seeds),
                 backend=backend,
             )
 
-        self.layers = _network(layer, width, backend)
+        self.layers = _network(make_layer, width, backend)

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from prcn.errors import SettingsError
 from prcn.ops import NPTNConv2d, PRCConv2d
-from prcn.ops.norm_pool import NormActPool
+from prcn.ops.blocks.norm_pool import NormActPool
+from prcn.ops.blocks.thin_conv import ThinConv2d
 from prcn.ops.shapes import require_positive
-from prcn.ops.thin_conv import ThinConv2d
 
-from .base import Backbone
+from .base import Backbone, LayerClass, wiring_seeds
 
 _NETWORK_C = (12, 24, 48, 64, 128)
 
@@ -188,6 +188,9 @@ class PRCNet(Stack):
         num_classes: Default: the data's, else 8.
         backend: auto, reference, cpu or cuda.
         pools: The max pool after each layer but the last; 1 is none. Default: all 2.
+        layer: A subclass of PRCConv2d, for the PRC layers. Its own arguments become flags.
+        wiring_seed: Draws the connectomes apart from torch's generator, so that the filters do not
+            depend on the wiring.
     """
 
     def __init__(
@@ -201,11 +204,14 @@ class PRCNet(Stack):
         num_classes: int | None = None,
         backend: str = "auto",
         pools: Sequence[int] | None = None,
+        layer: LayerClass | None = None,
+        wiring_seed: int | None = None,
     ) -> None:
         super().__init__()
+        seeds = wiring_seeds(wiring_seed)
 
-        def layer(inputs: int, outputs: int) -> nn.Module:
-            return PRCConv2d(
+        def make_layer(inputs: int, outputs: int) -> nn.Module:
+            return (layer or PRCConv2d)(
                 inputs,
                 outputs,
                 3,
@@ -214,7 +220,8 @@ class PRCNet(Stack):
                 CMP=CMP,
                 mix="conv",
                 connectome=connectome,
+                seed=next(seeds),
                 backend=backend,
             )
 
-        self.build(layer, StackPlan(widths, hidden, pools, in_channels, num_classes, backend))
+        self.build(make_layer, StackPlan(widths, hidden, pools, in_channels, num_classes, backend))

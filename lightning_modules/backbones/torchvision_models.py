@@ -8,14 +8,15 @@ from torch import Tensor, nn
 
 from prcn.errors import SettingsError
 from prcn.ops import convert
-from prcn.ops.calibration import calibrate
-from prcn.ops.calibration_inputs import input_of
+from prcn.ops.backends.torch_internals import ModuleWithStateHooks
+from prcn.ops.conversion.calibration import calibrate
+from prcn.ops.conversion.calibration_inputs import input_of
 
-from .base import Backbone, needs_initial_weights
+from .base import Backbone, LayerClass, needs_initial_weights, wiring_seeds
 from .pretrained import load_pretrained, published_weights
 
 
-class Torchvision(Backbone):
+class Torchvision(Backbone, ModuleWithStateHooks):
     """A torchvision model, untrained or pretrained. Grey images are repeated to three channels.
 
     Args:
@@ -30,6 +31,9 @@ class Torchvision(Backbone):
             .safetensors file. Default: untrained.
         scope: `all` also converts grouped and depthwise convolutions.
         calibration_images: Training images on which converted layers imitate pretrained ones.
+        layer: A subclass of PRCConv2d, for the PRC layers. Its own arguments become flags.
+        wiring_seed: Draws the connectomes apart from torch's generator, so that the filters do not
+            depend on the wiring.
     """
 
     _to_imitate: nn.Module | None = None  # the pretrained model, until calibration
@@ -46,6 +50,8 @@ class Torchvision(Backbone):
         weights: str | None = None,
         scope: Literal["dense", "all"] = "dense",
         calibration_images: int = 256,
+        layer: LayerClass | None = None,
+        wiring_seed: int | None = None,
     ) -> None:
         super().__init__()
         from torchvision import models
@@ -66,7 +72,15 @@ class Torchvision(Backbone):
             self.layers = model
             return
         self.layers = convert(
-            model, G=G, CMP=CMP, include=include, exclude=exclude, backend=backend, scope=scope
+            model,
+            G=G,
+            CMP=CMP,
+            include=include,
+            exclude=exclude,
+            backend=backend,
+            scope=scope,
+            layer=layer,
+            seed=next(wiring_seeds(wiring_seed)),
         )
         if is_pretrained and self._converted_names():
             vars(self)["_to_imitate"] = model  # no submodule, so it is neither trained nor saved
@@ -92,10 +106,9 @@ class Torchvision(Backbone):
         calibrate(self.layers, original, self._converted_names(), images)
         self._to_imitate = None
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def before_loading(self, state: dict[str, Any], prefix: str) -> None:
         if any(key.startswith(prefix) and "connectome" in key for key in state):
             self._to_imitate = None  # the converted layers get their weights from here
-        super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, images: Tensor) -> Tensor:
         if self._to_imitate is not None:

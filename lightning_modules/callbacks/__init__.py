@@ -1,1 +1,1 @@
-"""The callbacks that every run has, and the one behind --wandb=true."""
+"""What goes on around a module's steps. `defaults.py` lists the callbacks that every run has."""

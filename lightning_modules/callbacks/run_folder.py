@@ -11,11 +11,12 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from prcn.errors import FolderTakenError, UserError
-from prcn.run_files import BEST, CHECKPOINTS, CONFIG, LAST, METRICS, RESULT, folder_of
-from prcn.tables import write_csv
-from prcn.writing import write_text
+from prcn.runs.checkpoints import KEY, read_checkpoint, write_checkpoint
+from prcn.runs.files import BEST, CHECKPOINTS, CONFIG, LAST, METRICS, RESULT, folder_of
+from prcn.runs.metadata import metadata_of
+from prcn.runs.tables import write_csv
+from prcn.runs.writing import write_text
 
-from ..checkpoints import KEY, read_checkpoint, write_checkpoint
 from ..classifier import Classifier
 
 Row = dict[str, float]
@@ -51,7 +52,7 @@ class RunFolder(Checkpoint):
         self.path: Path | None = None  # once it is ours
         self._lock: FileLock | None = None
         self._epoch_started = 0.0
-        self._owes_a_row = False
+        self._is_epoch_logged = True
 
     def refuse_if_taken(self) -> None:
         path = self.wanted
@@ -95,7 +96,7 @@ class RunFolder(Checkpoint):
         outcome: Path | Exception | None = None
         if trainer.is_global_zero:
             try:
-                outcome = self._claim(pl_module.run_config)
+                outcome = self._claim(metadata_of(pl_module).config)
             except (OSError, UserError) as error:
                 outcome = error
         outcome = trainer.strategy.broadcast(outcome)  # so that all processes stop together
@@ -129,17 +130,17 @@ class RunFolder(Checkpoint):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if not self._owes_a_row:  # a resume in the middle of an epoch has no on_train_epoch_start
-            self._epoch_started, self._owes_a_row = time.perf_counter(), True
+        if self._is_epoch_logged:  # a resume in the middle of an epoch has no on_train_epoch_start
+            self._epoch_started, self._is_epoch_logged = time.perf_counter(), False
 
     def _add_row(self, trainer: Trainer, model: LightningModule) -> None:
         """Once for each epoch that has ended."""
         assert isinstance(model, Classifier)
-        if not self._owes_a_row or not model.scores["train"].summary:
+        if self._is_epoch_logged or not model.scores["train"].summary:
             return
-        self._owes_a_row = False
+        self._is_epoch_logged = True
         row: Row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-        row["lr"] = model.last_rate
+        row["lr"] = metadata_of(model).last_lr
         for stage in "train", "val":
             if summary := model.scores[stage].summary:
                 row[f"{stage}_loss"] = summary["loss"]

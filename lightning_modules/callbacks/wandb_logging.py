@@ -9,12 +9,13 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from prcn.errors import SettingsError
-from prcn.settings import dotted
-from prcn.writing import write_text
+from prcn.runs.metadata import metadata_of
+from prcn.runs.settings import dotted
+from prcn.runs.writing import write_text
 
 from ..classifier import Classifier
-from ..confusion import confusion_figure
 from ..loaders import class_numbers, images_and_labels
+from .confusion_figure import confusion_figure
 from .run_folder import RunFolder
 
 _SAMPLES = 16
@@ -68,7 +69,11 @@ class WandbLogging(Callback):
         if self._folder is not None:
             self._folder.setup(trainer, pl_module, stage)  # Lightning would call it after this one
             path = self._folder.path
-        run = _start_run(path, pl_module.run_config or {}) if trainer.is_global_zero else None
+        run = (
+            _start_run(path, metadata_of(pl_module).config or {})
+            if trainer.is_global_zero
+            else None
+        )
         self.logger = WandbLogger(experiment=run, save_dir=path or ".")
         trainer.loggers = [*trainer.loggers, self.logger]
 

@@ -130,26 +130,6 @@ def conv_gradients(
     return x_grad, weight_grad, bias_grad
 
 
-def conv_backward(
-    shape: ConvShape,
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    connectome: Tensor,
-    winners: Tensor,
-    layout: torch.memory_format,
-    needs_input: bool,
-    needs_filters: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradient of the input, and a row for each map: that of its taps, then of its bias."""
-    x_grad, weight_grad, bias_grad = conv_gradients(
-        shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
-    )
-    if weight_grad is None or bias_grad is None:
-        return x_grad, None
-    return x_grad, torch.cat([weight_grad.flatten(1), bias_grad.unsqueeze(1)], dim=1)
-
-
 def _pool_struct(maps: Tensor, pool_size: int, outputs: int) -> bytes:
     batch, count, height, width = maps.shape
     return integers(batch, count, height * width, pool_size, outputs, torch.get_num_threads())

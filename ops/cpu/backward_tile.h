@@ -94,7 +94,7 @@ INLINE void route(vec (&grads)[TILE], const vec* output_grads, const Mask* won, 
 }
 
 // The column of tiles that starts at x. Idle lanes have a gradient of zero, which adds nothing as
-// long as all values are moderate.
+// long as all values are finite and small.
 template <class Filter, int TILE>
 NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const ProductList& list,
                            i64 x) {

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from typing import Any, NoReturn, cast
+from typing import cast
 
 from torch import Tensor
 
@@ -23,31 +23,14 @@ def images(tensor: Tensor | None) -> bytes:
 
 
 def call(library: str, function: str, *arguments: Tensor | bytes | float | None) -> None:
-    if status := _entry(library, function)(*map(_to_c, arguments)):
-        _raise_for(status)
-
-
-def call_with_addresses(library: str, function: str, *arguments: int | bytes | None) -> None:
-    """Quicker than `call`, for a function that takes only pointers."""
-    entry = _entry(library, function)
-    if entry.argtypes is None:
-        entry.argtypes = [ctypes.c_void_p] * len(arguments)
-    if status := entry(*arguments):
-        _raise_for(status)
-
-
-def _entry(library: str, function: str) -> Any:
     loaded = build.load(library)
     if isinstance(loaded, build.BuildError):
         raise loaded
-    return getattr(loaded, function)
-
-
-def _raise_for(status: int) -> NoReturn:
-    """The `Status` of runtime.h."""
+    status = getattr(loaded, function)(*map(_to_c, arguments))  # the `Status` of runtime.h
     if status == 1:
         raise LayerError(NOT_A_PERMUTATION)
-    raise MemoryError("The CPU kernel could not allocate its scratch memory.")
+    if status:
+        raise MemoryError("The CPU kernel could not allocate its scratch memory.")
 
 
 def _to_c(value: Tensor | bytes | float | None) -> object:

@@ -20,7 +20,7 @@ import torch
 
 SOURCES = Path(__file__).parent
 LIBRARIES = {
-    "connectome": ["conv_backward.cpp", "conv_forward.cpp", "pool.cpp", "connectome_bits.cpp"],
+    "connectome": ["conv_backward.cpp", "conv_forward.cpp", "pool.cpp"],
     "small_layers": [
         "matmul.cpp",
         "pointwise_forward.cpp",

@@ -17,7 +17,7 @@ struct Backward {
   const float* weight;
   const Source* sources;
   const Mask* winners;
-  bool moderate_filters;
+  bool small_filters;
 };
 
 // One thread's part of it.
@@ -159,10 +159,10 @@ class BackwardWorker : Backward {
     if (x_grad.data && !overwrites && block.top == 0 && block.left == 0)
       clear_images(x_grad, block.group->image_range(), share, s.channels);
 
-    const bool moderate_grads = Transfer(grad, output_window).pack({0, s.outputs}, grads);
+    const bool small_grads = Transfer(grad, output_window).pack({0, s.outputs}, grads);
     divide(grads, s.outputs * output_window.plane_pitch(), s.units_per_output());
     for_each_chunk(share, chunk, [&](Range channels) {
-      const bool moderate_inputs = !filter_grads || from_x.pack(channels, inputs);
+      const bool small_inputs = !filter_grads || from_x.pack(channels, inputs);
       for (i64 c = channels.begin; c < channels.end; c++) {
         const i64 plane = (c - channels.begin) * input_window.plane_pitch();
         const Channel channel{{c * s.filters, (c + 1) * s.filters},
@@ -171,10 +171,11 @@ class BackwardWorker : Backward {
                               filter_grads};
         if (channel.input_grad) clear(channel.input_grad, input_window.pixels());
         // The paths round differently, so a channel's path must not depend on its chunk.
-        const bool moderate =
-            moderate_filters && moderate_grads &&
-            (moderate_inputs || is_moderate((float*)channel.input, input_window.pixels() * LANES));
-        if (!moderate) {
+        const bool finite_and_small =
+            small_filters && small_grads &&
+            (small_inputs ||
+             is_finite_and_small((float*)channel.input, input_window.pixels() * LANES));
+        if (!finite_and_small) {
           run_plain(block, channel, [&](const MapRun& run) {
             spread_any_gradients(run, footprint, grad, output_window);
           });
@@ -209,9 +210,9 @@ EXPORT Status conv_backward(const Conv& s, const Images& x, const float* weight,
     for (i64 i = 0; i < per_output; i++, unit++)
       for (int32_t slot = 0; slot < s.pool_size; slot++)
         sources[connectome[unit * s.pool_size + slot]] = {output, unit, slot};
-  const bool moderate = is_moderate(weight, s.maps() * s.taps());
+  const bool finite_and_small = is_finite_and_small(weight, s.maps() * s.taps());
 
-  const Backward pass{s, plan, x, grad, x_grad, weight, sources, winners, moderate};
+  const Backward pass{s, plan, x, grad, x_grad, weight, sources, winners, finite_and_small};
   const Status status = on_each_thread(s.threads, [&](i64 thread) {
     BackwardWorker worker(pass);
     if (!worker) return OUT_OF_MEMORY;

@@ -11,7 +11,7 @@ struct Forward {
   const float *weight, *bias;
   const Wire* wires;
   Mask* winners;  // null when no backward pass follows
-  bool moderate_filters;
+  bool small_filters;
 };
 
 // One thread's part of it.
@@ -42,8 +42,9 @@ class ForwardWorker : Forward {
   void run(const Block& block, Range share) {
     const Window input_window = block.input_window(s), output_window = block.output_window(s);
     const Transfer from_x(x, input_window), to_out(out, output_window);
-    const bool moderate = from_x.pack({0, s.channels}, inputs) && moderate_filters;
-    const Footprint footprint(s, output_window, input_window, from_x, moderate, filter_rows);
+    const bool finite_and_small = from_x.pack({0, s.channels}, inputs) && small_filters;
+    const Footprint footprint(s, output_window, input_window, from_x, finite_and_small,
+                              filter_rows);
     const i64 per_output = s.units_per_output(), pitch = output_window.plane_pitch();
 
     for_each_chunk(share, chunk, [&](Range some) {
@@ -58,7 +59,7 @@ class ForwardWorker : Forward {
         run.rises = rises;
         run.units = units.size(), run.pool_size = s.pool_size, run.taps = s.taps();
         run.units_per_output = per_output, run.first_place = units.begin % per_output;
-        pool_units(s, run, footprint, moderate);
+        pool_units(s, run, footprint, finite_and_small);
         if (winners) keep_winners(block, units);
       });
       divide(outputs, some.size() * pitch, per_output);
@@ -76,10 +77,10 @@ EXPORT Status conv_forward(const Conv& s, const Images& x, const float* weight, 
   if (!invert(connectome, s.maps(), places)) return NOT_A_PERMUTATION;
   for (int32_t channel = 0, map = 0; channel < s.channels; channel++)
     for (i64 f = 0; f < s.filters; f++, map++) wires[places[map]] = {map, channel};
-  const bool moderate =
-      is_moderate(weight, s.maps() * s.taps()) && (!bias || is_moderate(bias, s.maps()));
+  const bool finite_and_small = is_finite_and_small(weight, s.maps() * s.taps()) &&
+                                (!bias || is_finite_and_small(bias, s.maps()));
 
-  const Forward pass{s, plan, x, out, weight, bias, wires, winners, moderate};
+  const Forward pass{s, plan, x, out, weight, bias, wires, winners, finite_and_small};
   return on_each_thread(s.threads, [&](i64 thread) {
     ForwardWorker worker(pass);
     if (!worker) return OUT_OF_MEMORY;

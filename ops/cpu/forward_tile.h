@@ -42,7 +42,7 @@ INLINE void add_filter_row(vec (&sums)[TILE], const vec* pixels, const float* we
 }
 
 // Adds the units to their outputs, in the column of tiles that starts at x.
-// The unrolled code must only be given moderate values, which cannot produce a NaN.
+// The unrolled code must only be given finite and small values, which cannot produce a NaN.
 template <class Filter, int TILE>
 NOINLINE void pool_tiles(const UnitRun& unit_run, const Footprint& block, i64 x) {
   const UnitRun run = unit_run;  // copies, which the stores below cannot alias
@@ -93,13 +93,13 @@ NOINLINE void pool_tiles(const UnitRun& unit_run, const Footprint& block, i64 x)
 }
 
 inline void pool_units(const Conv& s, const UnitRun& run, const Footprint& footprint,
-                       bool moderate) {
+                       bool finite_and_small) {
   auto cover = [&](auto filter) {
     using Filter = decltype(filter);
     for_each_tile<Filter::WIDEST_TILE>(footprint.columns, [&](auto tile, i64 x) {
       pool_tiles<Filter, decltype(tile)::value>(run, footprint, x);
     });
   };
-  if (moderate) with_filter_row(s, cover);
+  if (finite_and_small) with_filter_row(s, cover);
   else cover(AnyFilterRow{});
 }

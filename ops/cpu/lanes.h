@@ -215,7 +215,7 @@ class Transfer {
           places += square_step + (next_run & line.gap);
         }
       }
-    return check.all_moderate();
+    return check.all_finite_and_small();
   }
 
   template <Move MOVE>
@@ -255,7 +255,7 @@ class Transfer {
                                                       window.left[lane] * images.column_stride;
   }
 
-  // What lies outside an image becomes zero. Returns whether all the values were moderate.
+  // What lies outside an image becomes zero. Returns whether all the values were finite and small.
   bool pack(Range channels, vec* planes) const {
     if (rows.live.size() < window.rows || columns.live.size() < window.columns)
       for (i64 c = 0; c < channels.size(); c++) clear_padding(planes + c * window.plane_pitch());

@@ -94,7 +94,7 @@ INLINE auto beats(V value, V best) {
   return ((value <= best) == 0) & (best == best);
 }
 
-// Tells whether the values shown to it were moderate: with a norm below 2^48, so that they are
+// Tells whether the values shown to it were small: with a norm below 2^48, so that they are
 // finite, and so are the sums of their products with other such values.
 struct SizeCheck {
   static constexpr int CHAINS = LANES / 4;
@@ -110,7 +110,7 @@ struct SizeCheck {
       multiply_add(squares[i % CHAINS], values[i], values[i]);
   }
 
-  bool all_moderate(float limit = 0x1p96f) const {
+  bool all_finite_and_small(float limit = 0x1p96f) const {
     vec total{};
     UNROLL for (vec sum : squares)
       total += sum;
@@ -122,7 +122,7 @@ struct SizeCheck {
 
 // Its limit is 32 times wider than a packing's, which sums along another axis. So whatever passed
 // there passes here, and the path taken does not depend on how threads share the channels.
-inline bool is_moderate(const float* values, i64 count) {
+inline bool is_finite_and_small(const float* values, i64 count) {
   SizeCheck check;
   vec some[LANES];
   for (; count >= LANES * LANES; count -= LANES * LANES, values += LANES * LANES) {
@@ -133,5 +133,5 @@ inline bool is_moderate(const float* values, i64 count) {
   vec rest[LANES] = {};
   memcpy(rest, values, count * sizeof(float));
   check.show(rest);
-  return check.all_moderate(0x1p101f);
+  return check.all_finite_and_small(0x1p101f);
 }

@@ -45,7 +45,7 @@ INLINE void for_each_tile(int columns, Work work) {
 }
 
 // Where the filters meet a block's packed input. Products with the padding are skipped, unless a
-// value is not moderate: zero times infinity is NaN.
+// value is not finite and small: zero times infinity is NaN.
 struct Footprint {
   struct Row {
     int32_t first_ky, end_ky;

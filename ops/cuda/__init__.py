@@ -230,15 +230,7 @@ class ConvPlan:
         return x_grad, total.as_strided(*self._weight_view), total.as_strided(*self._bias_view)
 
 
-_cached_conv_plan = functools.lru_cache(maxsize=1024)(ConvPlan)
-
-
-def conv_plan(shape: ConvShape, dtype: torch.dtype) -> ConvPlan:
-    try:
-        return _cached_conv_plan(shape, dtype)
-    except TypeError:  # torch's dispatcher gives lists, which are no keys
-        hashable = shape._replace(stride=(1, 1), padding=tuple(shape.padding), dilation=(1, 1))
-        return _cached_conv_plan(hashable, dtype)
+conv_plan = functools.lru_cache(maxsize=1024)(ConvPlan)
 
 
 def conv_forward(
@@ -272,26 +264,6 @@ def conv_gradients(
     if x_grad is not None:
         x_grad = x_grad.contiguous(memory_format=layout)
     return x_grad, weight_grad, bias_grad
-
-
-def conv_backward(
-    shape: ConvShape,
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    connectome: Tensor,
-    winners: Tensor,
-    layout: torch.memory_format,
-    needs_input: bool,
-    needs_filters: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradient of the input, and a row for each map: that of its taps, then of its bias."""
-    x_grad, weight_grad, bias_grad = conv_gradients(
-        shape, grad, x, weight, connectome, winners, layout, needs_input, needs_filters
-    )
-    if weight_grad is None or bias_grad is None:
-        return x_grad, None
-    return x_grad, torch.column_stack([weight_grad.flatten(1), bias_grad])
 
 
 class PoolPlan:

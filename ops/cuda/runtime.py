@@ -176,16 +176,3 @@ def queue(device: torch.device, *launches: tuple[Launch, Sequence[Tensor | int |
         for launch, tensors in launches:
             kernel = _kernel(launch.program, launch.name, device.index)
             kernel(launch.grid, launch.block, pack(tensors) + launch.sizes)
-
-
-def launch(
-    program: Program,
-    name: str,
-    grid: tuple[int, ...],
-    block: tuple[int, ...],
-    *arguments: Tensor | int | None,
-) -> None:
-    """Queues one kernel on the device of its first argument."""
-    first = arguments[0]
-    assert isinstance(first, Tensor)
-    queue(first.device, (Launch(program, name, grid, block), arguments))

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from prcn.bench import (
+from prcn.commands.bench import (
     against,
     contenders,
     epoch,
@@ -19,7 +19,7 @@ from prcn.bench import (
     resnet,
     steps,
 )
-from prcn.bench.contenders import SHAPES, Shape
+from prcn.commands.bench.contenders import SHAPES, Shape
 from prcn.ops.cuda import runtime
 from tests.fixtures import ROOT
 from tests.running import prcn, refused

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from prcn.inspect import measure
+from prcn.commands.inspect import measure
 from prcn.lightning_modules import Classifier
 from prcn.ops import PRCConv2d
 from tests.running import last, prcn, read_csv, result_of, small_fit

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import prcn as package
-from prcn.tables import write_csv
+from prcn.runs.tables import write_csv
 from tests.fixtures import PICTURE_COLOURS, png, write_files
 from tests.running import last, prcn, read_csv, refused, small_fit, tiny_fit
 

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prcn.datamodules.batches import _VALUES_AT_ONCE, Batches, generator_for
-from prcn.datamodules.colours import RandomColours
-from prcn.datamodules.corruptions import RandomCorruption
-from prcn.datamodules.image_sets import MemorySet
-from prcn.datamodules.transforms import RandomTransform, inverse_maps, warp
+from prcn.datamodules.sets.batches import _VALUES_AT_ONCE, Batches, generator_for
+from prcn.datamodules.sets.image_sets import MemorySet
+from prcn.datamodules.transforms.colours import RandomColours
+from prcn.datamodules.transforms.corruptions import RandomCorruption
+from prcn.datamodules.transforms.geometry import RandomTransform, inverse_maps, warp
 
 
 def batches(count=20, batch_size=8, training=True, seed=0, epoch=0, rank=0, processes=1):

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from prcn.datamodules import CIFAR10
-from prcn.datamodules.batches import generator_for
-from prcn.datamodules.colours import RandomColours, recolour, repaint
+from prcn.datamodules.sets.batches import generator_for
+from prcn.datamodules.transforms.colours import RandomColours, recolour, repaint
 
 
 def changed(images, brightness=1.0, contrast=1.0, saturation=1.0, hue=0.0):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import prcn as package
 from prcn.datamodules import ImageFolder
-from prcn.datamodules.images import ImageError, read_image
+from prcn.datamodules.reading.images import ImageError, read_image
 from tests.running import last, prcn, read_csv, refused, tiny_fit
 
 LEVELS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10 + 5

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from prcn.datamodules import ImageFolder
-from prcn.datamodules.files import read_files
+from prcn.datamodules.reading.files import read_files
 from prcn.errors import DataError
 from tests.fixtures import noise_files, png, write_files, write_tar
 

@@ -1,4 +1,4 @@
-import multiprocessing
+import ctypes
 import struct
 import sys
 import unicodedata
@@ -10,9 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
-from prcn.bench.measure import peak_bytes
+from prcn.commands.bench.measure import peak_bytes
 from prcn.datamodules import ImageFolder
-from prcn.datamodules.images import read_image
+from prcn.datamodules.reading.images import read_image
+from tests import forking
 from tests.fixtures import PICTURE_COLOURS, picture_files, png, write_files
 
 # Dark at the top left and white elsewhere, so that any turn or mirroring shows.
@@ -148,6 +149,8 @@ def test_streaming_gives_the_same_batches(pictures):
 
 
 def peak_of_an_epoch(folder, count, max_memory_mb):
+    # Gives freed batches back at once: what malloc keeps varies by tens of megabytes.
+    ctypes.CDLL(None).mallopt(-3, 2**17)  # M_MMAP_THRESHOLD
     root = write_files(Path(folder, str(count)), picture_files(count))
 
     def one_epoch():
@@ -159,11 +162,9 @@ def peak_of_an_epoch(folder, count, max_memory_mb):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counters")
-def test_memory_stays_flat_at_ten_times_the_images(tmp_path, monkeypatch):
-    # A fresh process that gives freed batches back: what malloc keeps varies by tens of megabytes.
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
+def test_memory_stays_flat_at_ten_times_the_images(tmp_path):
     cases = [(tmp_path, 150, 1), (tmp_path, 1500, 1), (tmp_path, 1500, 1000)]
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with forking.CONTEXT.Pool(1) as pool:
         few, streamed, held = pool.starmap(peak_of_an_epoch, cases)
     pixels_added = 3 * 1350 * 3 * 128**2
     assert streamed - few < 0.2 * pixels_added

@@ -4,7 +4,8 @@ import hashlib
 import pytest
 import torch
 
-from prcn.datamodules import MNIST, download
+from prcn.datamodules import MNIST
+from prcn.datamodules.reading import download
 from tests.fixtures import real_data, write_mnist
 
 

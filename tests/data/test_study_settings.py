@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from prcn.datamodules import MNIST, Arrays
 from prcn.datamodules.base import TRANSFORMATIONS
-from prcn.datamodules.batches import generator_for
-from prcn.datamodules.splits import balanced_subset
-from prcn.datamodules.transforms import RandomTransform, inverse_maps, warp
+from prcn.datamodules.sets.batches import generator_for
+from prcn.datamodules.sets.splits import balanced_subset
+from prcn.datamodules.transforms.geometry import RandomTransform, inverse_maps, warp
 from tests.fixtures import write_arrays
 
 RANGES = dict(zip(TRANSFORMATIONS, [40, 2, 0.3, 20, True, 0.3, 90, 0.5], strict=True))

@@ -20,8 +20,9 @@ import pytest
 import torch
 
 from prcn.ops import cuda
+from prcn.ops.backends import self_check
 from prcn.ops.cpu.build import cache_folder
-from prcn.ops.cuda import checked, runtime
+from prcn.ops.cuda import runtime
 
 SHIM = Path(__file__).with_name("shim.h")
 FAULTS = [None, "memory fault", "undefined behaviour", "wrong arguments", "divergent barrier"]
@@ -139,7 +140,7 @@ def emulated_cuda():
         patch.setattr(runtime, "pack", pack)
         patch.setattr(runtime, "why_unavailable", lambda: None)
         patch.setattr(runtime, "_kernel", functools.cache(runtime._kernel.__wrapped__))
-        patch.setattr(cuda, "_cached_conv_plan", functools.cache(cuda.ConvPlan))
-        patch.setattr(checked, "_passed", {})
+        patch.setattr(cuda, "conv_plan", functools.cache(cuda.ConvPlan))
+        patch.setattr(self_check, "_passed", {})
         patch.setattr(cuda, "DEVICE_TYPE", "cpu")
         yield emulator

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from prcn import ops
-from prcn.ops import backends, connectome_pool
+from prcn.ops import connectome_pool
+from prcn.ops.backends import choice
 from prcn.ops.cpu import binding, build
 from prcn.ops.cuda import runtime
 from tests.ops.cases import Case, check_conv
@@ -25,7 +26,7 @@ ROOT = Path(ops.__file__).parent.parent
 @pytest.fixture
 def fresh_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("PRCN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(choice, "_warned", set())
     build.load.cache_clear()
     yield tmp_path / "cache"
     build.load.cache_clear()
@@ -88,8 +89,8 @@ def test_a_named_back_end_says_why_it_cannot_run(backend, options, reason):
 
 def test_the_environment_sets_what_auto_means(monkeypatch):
     monkeypatch.setenv("PRCN_BACKEND", "reference")
-    assert backends.choose("auto", "cpu", torch.float32, 2) == "reference"
-    assert backends.choose("cpu", "cpu", torch.float32, 2) == "cpu"
+    assert choice.choose("auto", "cpu", torch.float32, 2) == "reference"
+    assert choice.choose("cpu", "cpu", torch.float32, 2) == "cpu"
     monkeypatch.setenv("PRCN_BACKEND", "fast")
     with pytest.raises(ValueError, match="PRCN_BACKEND"):
         pool("auto")
@@ -100,6 +101,7 @@ def test_two_processes_build_at_once_from_a_renamed_copy(tmp_path):
     shutil.copytree(ROOT / "ops", tmp_path / "vendored")
     script = """
 import os, torch, ops, vendored
+vendored.cpu.build._ISA_FLAGS += ["-O0"]  # the build is what is tested here
 x = torch.randn(3, 2, 6, 6)
 layer = vendored.PRCConv2d(2, 2, 3, G=4, CMP=2, backend="cpu")
 twin = ops.PRCConv2d(2, 2, 3, G=4, CMP=2, backend="reference")

@@ -6,9 +6,11 @@ import math
 import pytest
 import torch
 
-from prcn.ops import set_backend, thin_conv
-from prcn.ops.norm_pool import NormActPool
-from prcn.ops.thin_conv import PoolingNetwork, ThinConv2d
+from prcn.ops import set_backend
+from prcn.ops.blocks import thin_conv
+from prcn.ops.blocks.norm_pool import NormActPool
+from prcn.ops.blocks.thin_conv import ThinConv2d
+from prcn.ops.layers import PoolingNetwork
 from tests.ops.cases import whole_numbers
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from prcn.ops import PRCConv2d, connectome_pool
-from prcn.ops.cuda import checked, self_check
+from prcn.ops.backends import cuda_check, self_check
 from prcn.ops.errors import BackendError
 from tests.emulator import emulated_cuda
 from tests.ops.cases import CASES, Case, check_conv, check_pool
@@ -28,14 +28,18 @@ def emulator():
 @pytest.fixture
 def checks(monkeypatch):
     """The programs that were checked."""
-    programs, first_difference = [], self_check.first_difference
+    programs, find_problem = [], cuda_check.find_problem
 
     def counted(program, *rest):
         programs.append(program)
-        return first_difference(program, *rest)
+        return find_problem(program, *rest)
 
-    monkeypatch.setattr(self_check, "first_difference", counted)
+    monkeypatch.setattr(cuda_check, "find_problem", counted)
     return programs
+
+
+def any_failed():
+    return not all(self_check._passed.values())
 
 
 def kernels_of(emulator, work):
@@ -59,7 +63,7 @@ def test_a_sound_kernel_is_checked_once_and_then_used(emulator, checks, dtype):
 )
 def test_other_sound_kernels_pass(emulator, checks, name):
     check_conv(CASES[name], AUTO)
-    assert len(checks) == 1 and not checked.any_failed()
+    assert len(checks) == 1 and not any_failed()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +82,7 @@ def test_a_planted_fault_gives_one_warning_and_the_right_values(emulator, check,
     emulator.edit_source = replacing(old, new)
     with pytest.warns(UserWarning, match=f"The {result} of .* differs") as caught:
         check(CASES["plain"], AUTO)
-    assert len(caught) == 1 and checked.any_failed()
+    assert len(caught) == 1 and any_failed()
     assert kernels_of(emulator, lambda: check(CASES["plain"], AUTO)) == []
 
 
@@ -145,7 +149,7 @@ def test_a_first_use_inside_torchs_tools(emulator, checks, run):
     out = run(layer, x)
     if out.requires_grad:
         out.sum().backward()
-    assert len(checks) == 1 and not checked.any_failed()
+    assert len(checks) == 1 and not any_failed()
 
 
 def test_no_check_runs_during_graph_capture(emulator, checks, monkeypatch):
@@ -154,11 +158,11 @@ def test_no_check_runs_during_graph_capture(emulator, checks, monkeypatch):
 
     with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        patch.setattr(checked, "_capturing", lambda device: True)
+        patch.setattr(cuda_check, "_is_capturing", lambda device: True)
         assert kernels_of(emulator, work) == [] and checks == []
     assert "Run the model once before the capture" in str(caught[0].message)
     work()
-    monkeypatch.setattr(checked, "_capturing", lambda device: True)
+    monkeypatch.setattr(cuda_check, "_is_capturing", lambda device: True)
     assert kernels_of(emulator, work) == CONV_KERNELS and len(checks) == 1
 
 
@@ -167,6 +171,6 @@ def test_running_out_of_memory_is_no_verdict(emulator, monkeypatch):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(self_check, "first_difference", full)
+        patch.setattr(cuda_check, "find_problem", full)
         check_conv(CASES["plain"], AUTO)
     assert kernels_of(emulator, lambda: check_conv(CASES["plain"], AUTO))[-4:] == CONV_KERNELS

@@ -5,10 +5,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from prcn.ops import connectome_conv2d, connectome_pool, cuda, functional
+from prcn.ops import connectome_conv2d, connectome_pool
 from prcn.ops.errors import LayerError
-from prcn.ops.shapes import conv_shape
-from tests.emulator import emulated_cuda
 from tests.ops.cases import Case, conv_inputs, run_conv
 
 
@@ -77,25 +75,23 @@ def test_lazily_negated_tensors(fused):
         {"connectome": torch.zeros(12, dtype=torch.int64)},
         {"x": torch.ones(3, 3, 2, 2)},
         {"pool_size": 5},
+        {"pool_size": 1.5},
+        {"stride": 2.0},
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_a_remembered_shape_lets_no_bad_argument_through(change):
+def test_a_good_call_lets_no_later_bad_one_through(change):
     names = "x", "weight", "bias", "connectome"
-    arguments = dict(zip(names, conv_inputs(Case()), strict=True)) | {"pool_size": 2}
+    arguments = dict(zip(names, conv_inputs(Case()), strict=True)) | {"pool_size": 2, "stride": 2}
     connectome_conv2d(**arguments)
     with pytest.raises(LayerError):
         connectome_conv2d(**arguments | change)
 
 
-def test_sizes_in_lists_and_a_bounded_memory(monkeypatch):
-    monkeypatch.setattr(functional, "_MOST_CHECKED_SHAPES", 3)
-    monkeypatch.setattr(functional, "_checked_shapes", {})
+def test_sizes_in_lists():
     tensors = conv_inputs(Case())
-    for padding in range(5):
-        expected = connectome_conv2d(*tensors, 2, padding=padding)
-        assert torch.equal(connectome_conv2d(*tensors, 2, padding=[padding, padding]), expected)
-    assert 0 < len(functional._checked_shapes) <= 3
+    expected = connectome_conv2d(*tensors, 2, padding=2)
+    assert torch.equal(connectome_conv2d(*tensors, 2, padding=[2, 2]), expected)
 
 
 def test_a_gpus_connectome_is_checked_again_when_it_changes(monkeypatch):
@@ -105,23 +101,3 @@ def test_a_gpus_connectome_is_checked_again_when_it_changes(monkeypatch):
     connectome[0] = 1
     with pytest.raises(LayerError, match="not a permutation"):
         connectome_pool(x, connectome, 2, backend="reference")
-
-
-@pytest.mark.cuda_emulated
-def test_the_cuda_back_end_also_gives_a_row_of_gradients_per_map():
-    x, weight, bias, connectome = conv_inputs(Case())
-    shape = conv_shape(x, weight, 2, 3, [1, 1], [1, 1, 1, 1], [1, 1])
-    winners, layout = (
-        torch.empty(cuda.conv_winner_count(shape), dtype=torch.uint8),
-        torch.contiguous_format,
-    )
-    with emulated_cuda():
-        out = cuda.conv_forward(shape, x, weight, bias, connectome, winners, layout)
-        _, rows = cuda.conv_backward(
-            shape, out, x, weight, connectome, winners, layout, False, True
-        )
-    filters = weight.requires_grad_(), bias.requires_grad_()
-    expected = torch.autograd.grad(
-        run_conv(Case(), x, *filters, connectome, "reference"), filters, out
-    )
-    torch.testing.assert_close((rows[:, :9].view_as(weight), rows[:, 9]), expected)

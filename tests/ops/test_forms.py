@@ -6,7 +6,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from prcn.ops import NPTNConv2d, PRCConv1d, PRCConv2d, PRCConv3d, conv_operator, pool_operator
+from prcn.ops import NPTNConv2d, PRCConv1d, PRCConv2d, PRCConv3d
+from prcn.ops.backends import conv_operator, pool_operator
 from tests.ops import oracle
 from tests.ops.cases import as_array, assert_exact, whole_numbers
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from prcn.ops import PRCConv2d, connectome_pool
-from prcn.ops.cuda import checked
+from prcn.ops.backends import self_check
 from tests.fixtures import ROOT
 
 pytestmark = pytest.mark.gpu
@@ -26,17 +26,17 @@ def step(layer, x):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_self_check_passes_and_draws_no_random_number(layer, dtype, monkeypatch):
-    monkeypatch.setattr(checked, "_passed", {})
+    monkeypatch.setattr(self_check, "_passed", {})
     layer.backend, x = "auto", torch.randn(4, 8, 16, 16, device="cuda", dtype=dtype)
     states = torch.get_rng_state(), torch.cuda.get_rng_state()
     step(layer.to(dtype), x)
-    assert list(checked._passed.values()) == [True]
+    assert list(self_check._passed.values()) == [True, True]  # the reference, and one program
     torch.testing.assert_close((torch.get_rng_state(), torch.cuda.get_rng_state()), states)
 
 
 def test_an_unchecked_kernel_stays_out_of_a_graph(layer, monkeypatch):
     x, graph = torch.randn(4, 8, 16, 16, device="cuda"), torch.cuda.CUDAGraph()
-    monkeypatch.setattr(checked, "_passed", {})
+    monkeypatch.setattr(self_check, "_passed", {})
     with torch.no_grad():
         layer.backend = "reference"
         expected = layer(x)
@@ -45,7 +45,7 @@ def test_an_unchecked_kernel_stays_out_of_a_graph(layer, monkeypatch):
             captured = layer(x)
     graph.replay()
     torch.testing.assert_close(captured, expected, rtol=1e-2, atol=1e-2)
-    assert not checked._passed
+    assert list(self_check._passed) == [("cuda back end", layer.CMP)]  # and no program
 
 
 def test_no_context_is_opened_on_a_gpu_that_is_not_used():

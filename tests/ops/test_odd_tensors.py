@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from prcn.ops import PRCConv2d, connectome_conv2d, connectome_pool, set_backend
+from prcn.ops.blocks.norm_pool import NormActPool
+from prcn.ops.blocks.thin_conv import ThinConv2d
 from prcn.ops.errors import LayerError
-from prcn.ops.norm_pool import NormActPool
-from prcn.ops.thin_conv import ThinConv2d
 from tests.fixtures import ROOT
 
 # Name: the layer, and the size of input at which its output is one pixel.

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from prcn.ops import PRCConv2d, connectome_pool, conv_operator, pool_operator
+from prcn.ops import PRCConv2d, connectome_pool
+from prcn.ops.backends import conv_operator, pool_operator
 from tests.ops.cases import Case, conv_inputs, run_conv
 
 

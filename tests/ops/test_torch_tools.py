@@ -21,8 +21,8 @@ from prcn.ops import (
     connectome_pool,
     set_backend,
 )
-from prcn.ops.norm_pool import NormActPool
-from prcn.ops.thin_conv import ThinConv2d
+from prcn.ops.blocks.norm_pool import NormActPool
+from prcn.ops.blocks.thin_conv import ThinConv2d
 
 
 class Functions(nn.Module):
@@ -42,7 +42,7 @@ class Functions(nn.Module):
 
 
 class EveryForm(nn.Module):
-    """Takes images of 3 channels, as channels-last so that the shortcuts apply."""
+    """Takes images of 3 channels, as channels-last so that the fast paths apply."""
 
     def __init__(self):
         super().__init__()
@@ -127,7 +127,7 @@ def test_derivatives_are_those_of_the_reference(name):
 
 
 def test_a_gradient_penalty_on_each_back_end(fused, monkeypatch):
-    monkeypatch.setattr("prcn.ops.backends.may_fall_back", lambda backend: True)
+    monkeypatch.setattr("prcn.ops.backends.choice.may_fall_back", lambda backend: True)
     model, x = EveryForm().to(fused.device), images().to(fused.device)
     expected = gradient_penalty(on_the_reference(model), x)
     set_backend(model, fused.backend)

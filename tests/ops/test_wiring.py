@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from torch.optim import swa_utils
 
-from prcn.ops import PRCConv2d, PRCConv3d, connectome_bits
+from prcn.ops import PRCConv2d, PRCConv3d
+from prcn.ops.storage import connectome_bits
+from tests import forking
 
 STORED = Path(__file__).parent.parent / "release" / "stored"
 
@@ -159,7 +161,11 @@ def check_that_ddp_broadcasts_it(rank, store):
 
 
 def test_plain_ddp_broadcasts_it(tmp_path):
-    torch.multiprocessing.spawn(check_that_ddp_broadcasts_it, (tmp_path / "store",), nprocs=2)
+    method = forking.CONTEXT.get_start_method()
+    store = (tmp_path / "store",)
+    torch.multiprocessing.start_processes(
+        check_that_ddp_broadcasts_it, store, 2, start_method=method
+    )
 
 
 def test_the_indices_save_and_copy_as_a_plain_tensor():

@@ -12,9 +12,9 @@ import yaml
 from lightning import Trainer
 
 import prcn as package
-from prcn.lightning_modules.checkpoints import read_checkpoint
-from prcn.ops.connectome_bits import with_connectome_bits
-from prcn.training import TrainingCLI
+from prcn.commands.fit import TrainingCLI
+from prcn.ops.storage.connectome_bits import with_connectome_bits
+from prcn.runs.checkpoints import read_checkpoint
 from tests import fixtures
 from tests.running import column, last, prcn, result_of
 

@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+from prcn.commands.report.groups import difference
 from prcn.datamodules.cifar10 import CLASSES
-from prcn.report.groups import difference
 from tests.report.helpers import prc, report, write_run
 from tests.running import prcn, refused, small_fit
 

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import yaml
 
-from prcn.agent_arguments import plain_flags
+from prcn.commands.agent_arguments import plain_flags
+from tests.running import last, prcn
 
 BY_VALIDATION = {"name": "val_accuracy", "goal": "maximize"}
 
@@ -47,6 +48,19 @@ def ended_process(status):
     return SimpleNamespace(
         poll=lambda: status, wait=lambda: status, terminate=lambda: None, stdin=io.BytesIO()
     )
+
+
+def start_in_process(point, folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "log.txt").touch()
+    arguments = plain_flags(point.arguments_in(folder), bare_flags_are_true=True)
+    if last(folder).exists():
+        arguments = [f"--ckpt_path={last(folder)}"]
+    try:
+        prcn("fit", *arguments, f"--run_dir={folder}")
+    except SystemExit as stop:
+        return ended_process(stop.code)
+    return ended_process(0)
 
 
 def wait_until(condition, seconds=120):

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import yaml
 
-from prcn.arguments import BUNDLED
-from prcn.grids import read_grid
-from prcn.settings import dotted
-from prcn.training import TrainingCLI
+from prcn.commands.arguments import BUNDLED
+from prcn.commands.fit import TrainingCLI
+from prcn.commands.sweep.file import read_grid
+from prcn.runs.settings import dotted
 
 SWEEPS = sorted((BUNDLED / "sweeps").glob("*.yaml"))
 

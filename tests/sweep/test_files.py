@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 
-from prcn.agent_arguments import plain_flags
+from prcn.commands.agent_arguments import plain_flags
+from prcn.commands.fit import TrainingCLI
+from prcn.commands.sweep.file import read_sweep
+from prcn.commands.sweep.parameters import read_parameters
 from prcn.grids import read_grid
-from prcn.settings import dotted
-from prcn.sweep.file import read_sweep
-from prcn.sweep.parameters import read_parameters
-from prcn.training import TrainingCLI
+from prcn.runs.settings import dotted
 from tests.running import prcn, refused
 from tests.sweep.helpers import write_sweep
 

@@ -5,7 +5,7 @@ import subprocess
 import torch
 from filelock import FileLock, Timeout
 
-from prcn import sweep
+from prcn.commands import sweep
 from tests import callbacks
 from tests.running import TRAIN, last, prcn, read_csv, refused, result_of
 from tests.sweep.helpers import tiny_run, wait_until, write_sweep

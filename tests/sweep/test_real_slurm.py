@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from prcn.sweep.slurm_queue import read_queue
+from prcn.commands.sweep.slurm_queue import read_queue
 from tests.running import TRAIN, read_csv, result_of
 from tests.sweep.helpers import tiny_run, wait_until, write_sweep
 

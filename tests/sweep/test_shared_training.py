@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from prcn.sweep import shared_training
+from prcn.commands.sweep import shared_training
 from tests import callbacks
 from tests.running import assert_same_weights, checkpoint_of, last, prcn, read_csv, result_of
 from tests.sweep.helpers import tiny_run, write_sweep

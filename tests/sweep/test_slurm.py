@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from prcn.sweep import slurm
-from prcn.sweep.process import environment_with
-from prcn.sweep.slurm_job import PointJob
+from prcn.commands.sweep import slurm
+from prcn.commands.sweep.process import environment_with
+from prcn.commands.sweep.slurm_job import PointJob
 from tests.running import last, prcn, read_csv, refused
 from tests.sweep.fake_slurm import Cluster, Job
 from tests.sweep.helpers import write_sweep

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from prcn.arguments import BUNDLED
-from prcn.sweep import local
+from prcn.commands.arguments import BUNDLED
+from prcn.commands.sweep import local
 from tests import callbacks, fixtures
 from tests.running import last, prcn, read_csv, refused, result_of
 from tests.sweep.helpers import tiny_run, write_sweep

@@ -10,12 +10,13 @@ from filelock import FileLock
 
 from prcn import load
 from prcn.cli import COMMANDS
+from prcn.commands.fit import TrainingCLI
 from prcn.datamodules import MNIST
 from prcn.lightning_modules import Classifier
-from prcn.lightning_modules.scores import Scores
-from prcn.training import TrainingCLI
+from prcn.lightning_modules.metrics import Scores
 from tests.fixtures import ROOT
 from tests.running import (
+    TRAIN,
     assert_same_weights,
     checkpoint_of,
     column,
@@ -25,7 +26,6 @@ from tests.running import (
     refused,
     result_of,
     small_fit,
-    spawn,
     tiny_fit,
 )
 
@@ -81,7 +81,8 @@ def test_the_help_of_fit_is_short_and_names_real_flags(capsys):
 
 def test_a_normal_run_prints_its_data_a_line_an_epoch_and_no_warning(tmp_path, pictures):
     strict = os.environ | {"JSONARGPARSE_DEPRECATION_WARNINGS": "all"}
-    process = spawn(*tiny_fit(pictures, tmp_path, "--data.val_fraction=0.25", epochs=3), env=strict)
+    fit = [*TRAIN, *tiny_fit(pictures, tmp_path, "--data.val_fraction=0.25", epochs=3)]
+    process = subprocess.run(fit, env=strict, capture_output=True, text=True)  # with its imports
     assert process.returncode == 0
     assert not re.search(r"warn|note:|\.py:\d|Tip", process.stdout + process.stderr, re.IGNORECASE)
     assert "3 classes: =rouge é, blue sky, green" in process.stdout
@@ -102,7 +103,12 @@ def test_a_command_leaves_the_warning_filters_alone(tmp_path, pictures):
 
 
 def test_the_folder_has_scores_by_class(tmp_path, data_root):
-    prcn(*small_fit(data_root, 1), "--data.transform_test=false", f"--run_dir={tmp_path}")
+    prcn(
+        *small_fit(data_root, 1),
+        "--data.transform_test=false",
+        f"--run_dir={tmp_path}",
+        draws_confusion=True,
+    )
     data = MNIST(data_root)
     data.setup()
     images, labels = data.sets["test"].images / 255, data.sets["test"].labels
@@ -201,7 +207,7 @@ def test_the_compile_switch_trains_the_same_model(tmp_path, data_root, monkeypat
         return graph.forward
 
     # A compiled run uses torch's small layers. So must its twin, or a near tie could flip a max.
-    monkeypatch.setattr("prcn.ops.surroundings.why_not_built", lambda library: "turned off")
+    monkeypatch.setattr("prcn.ops.blocks.fast_path.why_not_built", lambda library: "turned off")
     real = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **_: real(f, backend=counting_backend, fullgraph=True)

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from prcn.datamodules import MNIST
 from prcn.errors import SettingsError
-from prcn.lightning_modules import Classifier, graphed_step
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.callbacks import cuda_graph
 from prcn.ops import PRCConv2d, set_backend
 from tests.fixtures import write_mnist
 
@@ -59,8 +60,8 @@ class StandInStream:
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setattr(graphed_step, "DEVICE_TYPE", "cpu")
-        monkeypatch.setattr(graphed_step, "_Stream", StandInStream)
+        monkeypatch.setattr(cuda_graph, "DEVICE_TYPE", "cpu")
+        monkeypatch.setattr(cuda_graph, "_Stream", StandInStream)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield request.param
 
@@ -68,7 +69,7 @@ def device(request, monkeypatch):
 @pytest.fixture
 def replays(device, monkeypatch):
     """For each graph, how often it was replayed."""
-    counts, real_capture = [], graphed_step._Stream.capture
+    counts, real_capture = [], cuda_graph._Stream.capture
 
     def capture(self, step):
         replay, outputs = real_capture(self, step)
@@ -80,7 +81,7 @@ def replays(device, monkeypatch):
 
         return counted, outputs
 
-    monkeypatch.setattr(graphed_step._Stream, "capture", capture)
+    monkeypatch.setattr(cuda_graph._Stream, "capture", capture)
     return counts
 
 
@@ -205,7 +206,7 @@ class Watcher(Callback):
         self.losses.append(outputs["loss"])
         self.gradients.append(model.backbone[0].weight.grad.clone())
         if trainer.global_step == STEPS - 1:
-            assert copy.deepcopy(model._graphed_step) is None
+            assert "training_step" not in vars(copy.deepcopy(model))
 
 
 def test_a_callback_sees_each_steps_loss_and_gradients(fit):
@@ -264,6 +265,20 @@ def test_a_model_that_a_graph_cannot_serve_is_refused(fit):
         model.make_optimizer = optimizer
         with pytest.raises(SettingsError, match="fused=true"):
             fit(model)
+
+
+def test_a_subclass_may_have_its_own_loss_and_log_in_its_step(fit, replays):
+    class Own(Classifier):
+        def loss(self, logits, labels):
+            return 2 * super().loss(logits, labels)
+
+        def training_step(self, batch, batch_idx):
+            self.log("batch", float(batch_idx), on_step=False, on_epoch=True, reduce_fx="sum")
+            return super().training_step(batch, batch_idx)
+
+    graphed = fit(new_model(Own))
+    assert_same_training(graphed, fit(new_model(Own, cuda_graph=False)))
+    assert replays and graphed.trainer.callback_metrics["batch"] == sum(range(STEPS))
 
 
 def test_it_changes_nothing_without_a_gpu(tmp_path):

@@ -10,7 +10,7 @@ from lightning import Callback, Trainer
 from prcn.datamodules import MNIST
 from prcn.lightning_modules import Classifier
 from prcn.lightning_modules.backbones import MNISTPRC
-from prcn.ops.cuda import checked
+from prcn.ops.backends import self_check
 from tests.fixtures import ROOT, write_mnist
 
 
@@ -49,9 +49,9 @@ def test_the_run_learns_on_a_gpu(tmp_path, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compile", [False, True])
 def test_auto_checks_the_kernels_and_keeps_them(tmp_path, monkeypatch, compile):
-    monkeypatch.setattr(checked, "_passed", {})
+    monkeypatch.setattr(self_check, "_passed", {})
     assert train(tmp_path, "cuda", compile=compile, backend="auto") > 0.7
-    assert checked._passed and not checked.any_failed()
+    assert len(self_check._passed) > 1 and all(self_check._passed.values())
 
 
 class ForbidWaiting(Callback):

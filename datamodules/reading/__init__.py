@@ -1,0 +1,1 @@
+"""From files to pixels: downloads, archives, folder layouts and image decoding."""

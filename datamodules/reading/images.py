@@ -1,0 +1,176 @@
+"""Reads an image file as a person sees it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path, PurePath
+from typing import IO, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageFile, ImageOps
+from torch import Tensor
+
+from prcn.errors import DataError
+
+SUFFIXES = {
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+# Pillow may not decode these. Counted as images, they get named rather than skipped.
+SUFFIXES |= {".avif", ".heic", ".heif"}
+MOST_PIXELS = 120_000_000
+
+# Pillow keeps only the high bytes of 16-bit colour. Told the other byte order, it keeps the low.
+_OTHER_BYTE_ORDER = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"}
+_STATE_THE_RANGE = "Give the value of white as --data.white_level."
+
+
+class ImageError(DataError):
+    """An image cannot be used. The message names it."""
+
+
+class Header(NamedTuple):
+    is_grey: bool
+    is_deep: bool  # has more than 8 bits a value
+
+
+def is_image(path: PurePath) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+@contextmanager
+def _opened(file: Path | IO[bytes], name: object) -> Iterator[ImageFile.ImageFile]:
+    too_large = f"{name} has more than {MOST_PIXELS // 10**6} megapixels. Scale it down."
+    try:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a turned one.
+        with (
+            file.open("rb") if isinstance(file, Path) else nullcontext(file) as stream,
+            Image.open(stream) as image,
+        ):
+            if image.width * image.height > MOST_PIXELS:
+                raise ImageError(too_large)
+            yield image
+    except Image.DecompressionBombError as error:
+        raise ImageError(too_large) from error
+    except ImageError:
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ImageError(
+            f"{name} cannot be read as an image ({cause}). Remove it, or save it again as PNG."
+        ) from error
+
+
+def _raw_mode(image: ImageFile.ImageFile) -> str:
+    """How the file lays out its pixels, in Pillow's words."""
+    arguments = image.tile[0].args if image.tile else None
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _header(image: ImageFile.ImageFile) -> Header:
+    has_deep_channels = _raw_mode(image).endswith((";16B", ";16L", ";16N"))
+    return Header(
+        is_grey=Image.getmodebase(image.mode) == "L" and image.mode != "P",
+        is_deep=image.mode.startswith(("I", "F")) or has_deep_channels,
+    )
+
+
+def read_header(path: Path) -> Header:
+    with _opened(path, path) as image:
+        return _header(image)
+
+
+def _upright(image: Image.Image) -> np.ndarray:
+    ImageOps.exif_transpose(image, in_place=True)
+    return np.atleast_3d(np.asarray(image))
+
+
+def _deep_colour_values(image: ImageFile.ImageFile) -> np.ndarray:
+    stream, other_order = image.fp, _OTHER_BYTE_ORDER.get(_raw_mode(image))
+    has_low_bytes = image.format == "PNG" and other_order is not None
+    values = _upright(image).astype(np.uint16) << 8
+    if has_low_bytes:
+        assert stream is not None
+        with Image.open(stream) as again:
+            again.tile = [tile._replace(args=other_order) for tile in again.tile]
+            values |= _upright(again)
+    return values
+
+
+def _usual_white(image: Image.Image, values: np.ndarray, name: object) -> float:
+    if image.mode == "F":
+        return 1
+    if image.mode == "I" and image.format == "TIFF" and 0 < values.max() <= 255:
+        raise ImageError(
+            f"{name} holds 32-bit integers of at most {values.max()}, so its range is unclear. "
+            f"{_STATE_THE_RANGE}"
+        )
+    return 65535
+
+
+def _to_eight_bits(image: ImageFile.ImageFile, white: float | None, name: object) -> Image.Image:
+    """Pillow's own conversion clips deep grey at 255, and misreads a transparent value."""
+    is_colour = len(image.getbands()) > 1
+    values = _deep_colour_values(image) if is_colour else _upright(image)
+    opacity = np.full(values.shape[:2], 255, dtype=np.uint8)
+    if image.mode == "RGBA":
+        values, opacity = values[..., :3], (values[..., 3] >> 8).astype(np.uint8)
+    elif "transparency" in image.info:
+        opacity[(values == image.info["transparency"]).all(axis=2)] = 0
+    values = np.where(opacity[..., None] > 0, values, 0)
+    white = white or _usual_white(image, values, name)
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ImageError(
+            f"{name} has values from {values.min()} to {values.max()}, outside 0 to {white:g}. "
+            f"{_STATE_THE_RANGE} Values below 0, or not finite, cannot be read."
+        )
+    levels = (values.astype(np.float32) / white * 255).round().astype(np.uint8)
+    return Image.fromarray(np.dstack([levels, opacity]))
+
+
+def _as_seen(image: ImageFile.ImageFile, white: float | None, name: object) -> Image.Image:
+    seen: Image.Image = image
+    header = _header(image)
+    is_plain_colour = not header.is_grey and white is None and "transparency" not in image.info
+    if header.is_deep and not is_plain_colour:
+        seen = _to_eight_bits(image, white, name)
+    else:
+        ImageOps.exif_transpose(image, in_place=True)
+    if seen.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", seen.size, "white"), seen.convert("RGBA"))
+    return seen
+
+
+def read_image(
+    file: Path | IO[bytes],
+    channels: int,
+    size: int | tuple[int, int],
+    name: object = None,
+    white_level: float | None = None,
+) -> Tensor:
+    """The whole picture, upright and on white, as uint8 of shape (channels, height, width).
+
+    Args:
+        file: The image.
+        channels: 1 or 3.
+        size: The height and the width, or one number for both.
+        name: What errors call the file. Default: its path.
+        white_level: The value of white, if the image has more than 8 bits.
+    """
+    height, width = (size, size) if isinstance(size, int) else size
+    name = name or file
+    with _opened(file, name) as image:
+        enough = 4 * max(height, width)
+        image.draft(None, (enough, enough))  # lets a large JPEG decode at a fraction of its size
+        seen = _as_seen(image, white_level, name).convert("L" if channels == 1 else "RGB")
+        pixels = np.array(seen.resize((width, height), Image.Resampling.BILINEAR))
+    return torch.from_numpy(pixels).view(height, width, channels).permute(2, 0, 1)

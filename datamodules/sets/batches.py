@@ -1,0 +1,101 @@
+"""Cuts a set into batches for one process of a run."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+from lightning import Trainer
+from torch import Tensor
+
+from ..transforms.colours import RandomColours
+from ..transforms.corruptions import RandomCorruption
+from ..transforms.geometry import RandomTransform
+from .image_sets import ImageSet, MemorySet
+
+# A GPU transforms this many pixel values in less time than Python needs to ask for it.
+_VALUES_AT_ONCE = {"cuda": 2**22}
+
+
+def generator_for(purpose: str, *keys: int) -> torch.Generator:
+    """A random stream of its own for each purpose and keys."""
+    digest = hashlib.sha256(repr((purpose, *keys)).encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+
+
+@dataclass
+class Batches:
+    """Stands in for a DataLoader, with no workers and no per-image Python.
+
+    Every process gets the same number of batches, and no image is repeated to make that so.
+    In training, order and transformations follow from the seed, the epoch and the rank alone,
+    so a resumed run sees what an unbroken one would. Otherwise they follow from the seed alone.
+    """
+
+    images: ImageSet
+    batch_size: int
+    transform: RandomTransform
+    seed: int
+    training: bool
+    trainer: Trainer | None = None
+    passes: int = 0  # counts the epochs where there is no trainer
+    colours: RandomColours = RandomColours()
+    corruption: RandomCorruption = RandomCorruption()
+
+    def _process(self) -> tuple[int, int, torch.device]:
+        if self.trainer is None:
+            return 0, 1, torch.device("cpu")
+        return self.trainer.global_rank, self.trainer.world_size, self.trainer.strategy.root_device
+
+    def __len__(self) -> int:
+        _, processes, _ = self._process()
+        whole, left_over = divmod(len(self.images.labels), self.batch_size * processes)
+        # BatchNorm cannot train on a single image.
+        return whole + (left_over >= (2 * processes if self.training else 1))
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        rank, processes, device = self._process()
+        count = len(self.images.labels)
+        if self.training:
+            epoch = self.trainer.current_epoch if self.trainer else self.passes
+            self.passes += 1
+            order = torch.randperm(count, generator=generator_for("order", self.seed, epoch))
+            generator = generator_for("augment", self.seed, epoch, rank)
+        else:
+            order, generator = torch.arange(count), generator_for("test", self.seed)
+        maps = self.transform.draw(count, generator)
+        amounts = self.colours.draw(count, generator)
+        seeds = self.corruption.draw(count, generator_for("corruption", self.seed))
+
+        steps = order.split(self.batch_size * processes)[: len(self)]
+        shares = [step[rank::processes] for step in steps]
+        order, sizes = torch.cat(shares), [len(share) for share in shares]
+
+        at_once = self._steps_at_once(device)
+        groups = [sizes[first : first + at_once] for first in range(0, len(sizes), at_once)]
+        totals = [sum(group) for group in groups]
+
+        def by_group(values: Tensor | None, to: torch.device = device) -> tuple[Tensor, ...]:
+            return () if values is None else values[order].to(to).split(totals)
+
+        labels, group_seeds = by_group(self.images.labels), by_group(seeds, torch.device("cpu"))
+        group_maps, group_amounts = by_group(maps), by_group(amounts)
+        for index, pixels in enumerate(self.images.read(order, totals, device)):
+            images = pixels.float().div_(255)
+            if group_amounts:  # first, so that a black border stays black
+                images = self.colours.apply(images, group_amounts[index])
+            if group_maps:
+                images = self.transform.apply(images, group_maps[index])
+            if group_seeds:
+                images = self.corruption.apply(images, group_seeds[index])
+            # Slices, since autograd forbids changing the views of `split` in place.
+            for start, end in pairwise([0, *accumulate(groups[index])]):
+                yield images[start:end], labels[index][start:end]
+
+    def _steps_at_once(self, device: torch.device) -> int:
+        if not isinstance(self.images, MemorySet):
+            return 1
+        values_per_step = self.batch_size * math.prod(self.images.images.shape[1:])
+        return max(1, _VALUES_AT_ONCE.get(device.type, 0) // values_per_step)

@@ -1,0 +1,124 @@
+"""The only file that uses torch's private names. tests/test_architecture.py checks each one."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.nn.modules.module import _has_any_global_hook
+from torch.optim import Optimizer
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+are_functorch_transforms_active = torch._C._are_functorch_transforms_active
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+get_jit_trace = torch._C._get_tracing_state
+set_jit_trace = torch._C._set_tracing_state  # type: ignore[attr-defined]
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+is_functorch_wrapped = _functorch.is_functorch_wrapped_tensor
+is_batched_gradient = _functorch.is_legacy_batchedtensor
+has_global_hooks = _has_any_global_hook
+
+# The methods through which a convolution is called, and so can be made to compute otherwise.
+CALL_METHODS = ("forward", "_conv_forward", "__call__", "_call_impl", "__getattr__")
+COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` sets
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_HOOK_OPTIONS = (
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_is_full_backward_hook",
+)
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_only_in_vmap() -> bool:
+    transforms = {level.key() for level in _functorch.get_interpreter_stack() or []}
+    return transforms == {_functorch.TransformType.Vmap}
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """True for zeros that have no memory, as some gradients are."""
+    return tensor._is_zerotensor()
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the changes in place. Inference tensors have no counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def own_tensors(module: nn.Module) -> dict[str, Any]:
+    """Its parameters and buffers by name, also those set to `None`. Faster than the public way."""
+    return module._parameters | module._buffers
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """True if a forward or backward hook of its own runs when it is called."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def has_legacy_backward_hook(module: nn.Module) -> bool:
+    return bool(module._backward_hooks) and not module._is_full_backward_hook
+
+
+def copy_hooks(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> bool:
+    """Deep-copies the call and state-dict hooks. Returns whether there were any."""
+    if not any(getattr(source, name) for name in _HOOKS):
+        return False
+    for name in *_HOOKS, *_HOOK_OPTIONS:
+        setattr(target, name, copy.deepcopy(getattr(source, name), memo))
+    return True
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+class ModuleWithStateHooks(nn.Module):
+    """Tells a subclass of loads and casts. A registered hook would be missing from old pickles."""
+
+    def before_loading(self, state: dict[str, Any], prefix: str) -> None:
+        """May change the state dict that this module is about to load."""
+
+    def after_conversion(self, buffers_before: dict[str, Any]) -> None:
+        """Follows `to`, `half`, `to_empty` and their like."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self.before_loading(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        buffers_before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        self.after_conversion(buffers_before)
+        return self

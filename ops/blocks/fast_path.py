@@ -1,0 +1,101 @@
+"""When the CPU kernels for the small layers around the operation apply.
+
+They are a fast path, not a back end. A kernel runs only on the exact modules, settings and tensors
+that it was written for, when no hook, tracer or compiler is active, and once it has passed the
+self-check. Otherwise torch's layers run.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ..backends import choice, self_check, torch_internals, tracing
+from ..backends.self_check import Comparison
+from ..cpu.binding import why_not_built
+from ..errors import CHANGED_SINCE_FORWARD, LayerError
+
+LIBRARY = "small_layers"
+FEWEST_CHANNELS = 4  # one 128-bit vector
+_TOLERANCE = 1e-4  # of the self-check, since a normalisation cannot be exact
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """True for an ordinary float32 tensor on the CPU."""
+    return (
+        tracing.is_plain_tensor(tensor)
+        and tensor.is_cpu
+        and tensor.dtype is torch.float32
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
+def backward_needs_torch(grad: Tensor, *saved: Tensor | None) -> bool:
+    """The rule again, since a gradient can be any tensor, and a model can be cast meanwhile."""
+    if tracing.backward_needs_torch(grad):
+        return True
+    return not all(tensor is None or is_plain(tensor) for tensor in (grad, *saved))
+
+
+def require_same_shapes(tensors: Iterable[Tensor | None], shapes: Iterable[object]) -> None:
+    """`parameter.data = ...` gets past autograd's checks, and a kernel would read past its end."""
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        if tensor is not None and tensor.shape != shape:
+            raise LayerError(CHANGED_SINCE_FORWARD)
+
+
+def is_plain_vector(tensor: Tensor | None, length: int) -> bool:
+    if tensor is None or not is_plain(tensor):
+        return False
+    return tensor.shape == (length,) and tensor.is_contiguous()
+
+
+def is_plain_call(x: Tensor) -> bool:
+    """True for eager, channels-last float32 on the CPU. A compiler fuses these layers itself."""
+    return (
+        tracing.is_plain_eager()
+        and is_plain(x)
+        and x.dim() == 4
+        and x.numel() > 0
+        and x.stride(1) == 1
+        and not torch.overrides.has_torch_function_unary(x)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def may_run(
+    backend: str, file: str, comparisons: Callable[..., Iterator[Comparison]], *variant: Hashable
+) -> bool:
+    """True if the back end allows a block's kernels. `file` holds their plain PyTorch form."""
+    backend = choice.requested(backend)
+    if backend not in ("auto", "cpu") or why_not_built(LIBRARY) is not None:
+        return False
+    return backend == "cpu" or self_check.passes(
+        f"fast path of {file}",
+        variant,
+        lambda: self_check.problem_in(comparisons(*variant), file, _TOLERANCE),
+    )
+
+
+def is_unchanged(module: nn.Module, *types: type) -> bool:
+    """True for a module of exactly one of these types, with none of its methods replaced."""
+    return type(module) in types and vars(module).keys().isdisjoint(torch_internals.CALL_METHODS)
+
+
+def can_bypass(module: nn.Module, *types: type) -> bool:
+    """True if a kernel may do a module's work, because calling it would do nothing else."""
+    is_hooked = torch_internals.has_hooks(module) or torch_internals.has_global_hooks()
+    if is_hooked or not is_unchanged(module, *types):
+        return False
+    return not isinstance(module, nn.PReLU) or is_plain_vector(module.weight, 1)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def new_channels_last(like: Tensor, *size: int) -> Tensor:
+    return torch.empty(
+        size, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
+    )

@@ -1,0 +1,188 @@
+"""BatchNorm, activation and spatial max pool as one layer, fused on the CPU."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backends import self_check, torch_internals, tracing
+from ..backends.choice import HasBackend
+from ..cpu.binding import call, integers
+from .fast_path import (
+    FEWEST_CHANNELS,
+    LIBRARY,
+    backward_needs_torch,
+    can_bypass,
+    channels_last,
+    is_plain_call,
+    is_plain_vector,
+    may_run,
+    new_channels_last,
+)
+
+
+def _in_torch(
+    eps: float, pool: int, x: Tensor, weight: Tensor, bias: Tensor, slope: Tensor | None
+) -> Tensor:
+    """What the kernel computes in training."""
+    x = F.batch_norm(x, None, None, weight, bias, training=True, eps=eps)
+    return F.max_pool2d(F.relu(x) if slope is None else F.prelu(x, slope), pool)
+
+
+class _Norm(NamedTuple):
+    """What the kernel takes of a `BatchNorm2d`, read once, since a module is slow to read."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    batches: Tensor
+    momentum: float
+    eps: float
+    training: bool
+
+
+def _read_if_ordinary(norm: nn.BatchNorm2d, channels: int) -> _Norm | None:
+    """`None` unless it has a scale, a shift and running averages, as the kernel reads them."""
+    own = torch_internals.own_tensors(norm)
+    vectors = [own.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
+    for vector in vectors:
+        if not is_plain_vector(vector, channels):
+            return None
+    batches, momentum = own.get("num_batches_tracked"), norm.momentum
+    if batches is None or not norm.track_running_stats:
+        return None
+    if not isinstance(momentum, float | int) or not norm.eps > 0:
+        return None
+    return _Norm._make([*vectors, batches, float(momentum), float(norm.eps), norm.training])
+
+
+class _NormActPool(torch.autograd.Function):
+    """`x` must be dense and channels-last."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        slope: Tensor | None,
+        norm: _Norm,
+        pool: int,
+    ) -> Tensor:
+        batch, channels, height, width = x.shape
+        out = new_channels_last(x, batch, channels, height // pool, width // pool)
+        picked = torch.empty_like(out) if norm.training and pool > 1 else None
+        statistics = x.new_empty(4, channels)
+        call(
+            LIBRARY,
+            "norm_pool_forward",
+            integers(batch, channels, height, width, pool, norm.training, torch.get_num_threads()),
+            x,
+            weight,
+            bias,
+            slope,
+            norm.running_mean,
+            norm.running_var,
+            norm.momentum,
+            norm.eps,
+            out,
+            picked,
+            statistics,
+        )
+        if norm.training:
+            norm.batches.add_(1)
+        ctx.pool, ctx.eps = pool, norm.eps
+        ctx.save_for_backward(x, weight, bias, slope, picked, statistics)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, slope, picked, statistics = ctx.saved_tensors
+        if backward_needs_torch(grad, x, slope):
+            function, needed = partial(_in_torch, ctx.eps, ctx.pool), ctx.needs_input_grad[:4]
+            grads = tracing.recomputed_gradients(function, (x, weight, bias, slope), needed, grad)
+            return *grads, None, None
+        x = channels_last(x)  # a saved-tensor hook may have changed the layouts
+        channels = x.shape[1]
+        x_grad = torch.empty_like(x)
+        weight_grad, bias_grad = x.new_empty(channels), x.new_empty(channels)
+        slope_grad = None if slope is None else x.new_empty(1)
+        call(
+            LIBRARY,
+            "norm_pool_backward",
+            integers(*x.shape, ctx.pool, True, torch.get_num_threads()),
+            channels_last(grad),
+            x,
+            x if picked is None else channels_last(picked),
+            slope,
+            statistics.contiguous(),
+            x_grad,
+            weight_grad,
+            bias_grad,
+            slope_grad,
+        )
+        return x_grad, weight_grad, bias_grad, slope_grad, None, None
+
+
+class NormActPool(nn.Module, HasBackend):
+    """`BatchNorm2d`, then ReLU or PReLU, then a `pool`×`pool` max pool (none if `pool` is 1)."""
+
+    def __init__(
+        self, channels: int, pool: int = 1, prelu: bool = False, backend: str = "auto"
+    ) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(channels)
+        self.activation = nn.PReLU() if prelu else nn.ReLU()
+        self.pool, self.backend = pool, backend
+
+    def takes_fast_path(self, x: Tensor) -> bool:
+        return self._norm_for_kernel(x) is not None
+
+    def _norm_for_kernel(self, x: Tensor) -> _Norm | None:
+        if torch.compiler.is_compiling() or not is_plain_call(x):
+            return None
+        norm, activation = self.norm, self.activation
+        batch, channels, height, width = x.shape
+        is_prelu = isinstance(activation, nn.PReLU)
+        applies = (
+            can_bypass(norm, nn.BatchNorm2d)
+            and can_bypass(activation, nn.ReLU, nn.PReLU)
+            and (norm.training or not torch.is_grad_enabled())
+            and channels >= FEWEST_CHANNELS
+            and batch * height * width > 1
+            and 1 <= self.pool <= min(height, width)
+            and may_run(self.backend, "norm_pool.py", _comparisons, self.pool, is_prelu)
+        )
+        return _read_if_ordinary(norm, channels) if applies else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (norm := self._norm_for_kernel(x)) is not None:
+            activation = self.activation
+            slope = activation.weight if isinstance(activation, nn.PReLU) else None
+            x = channels_last(x)
+            out: Tensor = _NormActPool.apply(x, norm.weight, norm.bias, slope, norm, self.pool)
+            return out
+        x = self.activation(self.norm(x))
+        return F.max_pool2d(x, self.pool) if self.pool > 1 else x
+
+    def extra_repr(self) -> str:
+        return f"pool={self.pool}"
+
+
+def _comparisons(pool: int, prelu: bool) -> Iterator[self_check.Comparison]:
+    """The self-check: both branches of `NormActPool.forward`, in training and then in eval mode."""
+    inputs, results = self_check.Inputs(), []
+    x = channels_last(inputs.numbers(2, 20, 2 * pool, 2 * pool).float()).requires_grad_()
+    grad = inputs.numbers(2, 20, 2, 2)
+    for backend in "cpu", "reference":
+        block = NormActPool(20, pool, prelu, backend).float()
+        block.norm.bias.data.fill_(0.31)  # so that no pixel lies on the activation's kink
+        trained = self_check.with_gradients(block(x), [x, *block.parameters()], grad)
+        with torch.no_grad():
+            results.append([*trained, *block.buffers(), block.eval()(x)])
+    for actual, expected in zip(*results, strict=True):
+        yield "result", actual, expected

@@ -1,0 +1,228 @@
+"""1×1 convolutions and first layers, on CPU kernels that suit few channels or few pixels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backends import self_check, tracing
+from ..backends.choice import HasBackend
+from ..cpu.binding import call, integers
+from ..cpu.build import LANES
+from .fast_path import (
+    FEWEST_CHANNELS,
+    LIBRARY,
+    backward_needs_torch,
+    can_bypass,
+    channels_last,
+    is_plain,
+    is_plain_call,
+    is_plain_vector,
+    is_unchanged,
+    may_run,
+    new_channels_last,
+    require_same_shapes,
+)
+
+_MOST_INPUTS_PER_OUTPUT = 128  # past this, torch is as fast, but for 1×1 kernels on wide vectors
+
+
+def pointwise_kernel_suits(inputs: int, outputs: int) -> bool:
+    is_thin = inputs <= _MOST_INPUTS_PER_OUTPUT
+    return min(inputs, outputs) >= FEWEST_CHANNELS and (is_thin or LANES >= 8)
+
+
+def _pointwise_in_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
+) -> Tensor:
+    return F.conv2d(x if slope is None else F.prelu(x, slope), weight, bias)
+
+
+def _pointwise_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
+) -> Tensor:
+    batch, inputs, height, width = x.shape
+    outputs = weight.shape[0]
+    out = new_channels_last(x, batch, outputs, height, width)
+    sizes = integers(batch * height * width, inputs, outputs, torch.get_num_threads())
+    call(LIBRARY, "pointwise_forward", sizes, x, weight.contiguous(), bias, slope, out)
+    return out
+
+
+class _Pointwise(torch.autograd.Function):
+    """An optional PReLU, then a 1×1 convolution. `x` must be dense and channels-last."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias, slope)
+        return _pointwise_forward(x, weight, bias, slope)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, _bias, slope = saved = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, needs_slope = needs = ctx.needs_input_grad
+        require_same_shapes([weight], [(grad.shape[1], x.shape[1], 1, 1)])
+        if backward_needs_torch(grad, *saved):
+            return tuple(tracing.recomputed_gradients(_pointwise_in_torch, saved, needs, grad))
+        x, weight = channels_last(x), weight.contiguous()  # a saved-tensor hook may change them
+        batch, inputs, height, width = x.shape
+        outputs = weight.shape[0]
+        grads = (
+            torch.empty_like(x) if needs_x or needs_slope else None,
+            torch.empty_like(weight) if needs_weight else None,
+            x.new_empty(outputs) if needs_bias else None,
+            x.new_empty(1) if needs_slope else None,
+        )
+        sizes = integers(batch * height * width, inputs, outputs, torch.get_num_threads())
+        call(LIBRARY, "pointwise_backward", sizes, channels_last(grad), x, weight, slope, *grads)
+        return grads
+
+
+def _run_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
+    run = _Pointwise.apply if torch.is_grad_enabled() else _pointwise_forward
+    out: Tensor = run(channels_last(x), weight, bias, slope)
+    return out
+
+
+def _first_layer_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.conv2d(x, weight, bias, padding="same")
+
+
+def _first_layer_sizes(x: Tensor, weight: Tensor) -> bytes:
+    outputs, _, kernel, _ = weight.shape
+    return integers(*x.shape, outputs, kernel, torch.get_num_threads())
+
+
+class _FirstLayer(torch.autograd.Function):
+    """A convolution with "same" padding. `x` must be dense, channels-last and need no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        ctx.weight_shape = weight.shape
+        batch, _, height, width = x.shape
+        out = new_channels_last(x, batch, weight.shape[0], height, width)
+        sizes = _first_layer_sizes(x, weight)
+        call(LIBRARY, "first_layer_forward", sizes, x, weight.contiguous(), bias, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, _bias = saved = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        require_same_shapes([weight], [ctx.weight_shape])
+        if backward_needs_torch(grad, *saved):
+            return tuple(tracing.recomputed_gradients(_first_layer_in_torch, saved, needs, grad))
+        weight_grad = x.new_empty(weight.shape)
+        bias_grad = x.new_empty(weight.shape[0]) if needs[2] else None
+        sizes = _first_layer_sizes(x, weight)
+        grad, x = channels_last(grad), channels_last(x)
+        call(LIBRARY, "first_layer_backward", sizes, grad, x, weight_grad, bias_grad)
+        return None, weight_grad, bias_grad
+
+
+class ThinConv2d(nn.Conv2d, HasBackend):
+    """`nn.Conv2d` with an odd kernel and "same" padding, faster where its filters are small."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
+        bias: bool = True,
+        backend: str = "auto",
+        *,
+        groups: int = 1,
+    ) -> None:
+        padding = kernel_size // 2
+        super().__init__(
+            in_channels, out_channels, kernel_size, padding=padding, groups=groups, bias=bias
+        )
+        self.backend = backend
+
+    def takes_fast_path(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or not is_unchanged(self, ThinConv2d):
+            return False
+        weight, bias = self.weight, self.bias
+        if not is_plain_call(x) or not is_plain(weight) or weight.dim() != 4:
+            return False
+        outputs, inputs, size, width = weight.shape
+        if size == 1:
+            suits = pointwise_kernel_suits(inputs, outputs)
+        else:
+            is_thin = inputs * size * size <= _MOST_INPUTS_PER_OUTPUT
+            needs_input_grad = x.requires_grad and torch.is_grad_enabled()  # the kernel has none
+            suits = is_thin and size % 2 == 1 and not needs_input_grad
+        return (
+            suits
+            and size == width
+            and self.stride == self.dilation == (1, 1)
+            and self.padding == (size // 2, size // 2)
+            and self.padding_mode == "zeros"
+            and self.groups == 1
+            and x.shape[1] == inputs
+            and outputs >= FEWEST_CHANNELS
+            and (bias is None or is_plain_vector(bias, outputs))
+            and may_run(self.backend, "thin_conv.py", _comparisons)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.takes_fast_path(x):
+            return super().forward(x)
+        weight = self.weight
+        if weight.shape[2] == 1:
+            return _run_pointwise(x, weight, self.bias, None)
+        out: Tensor = _FirstLayer.apply(channels_last(x), weight, self.bias)
+        return out
+
+
+Pointwise = nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+
+def pointwise(
+    rank: int, in_channels: int, out_channels: int, bias: bool, groups: int, backend: str
+) -> Pointwise:
+    """A 1×1 convolution over `rank` spatial axes."""
+    if rank == 2:
+        return ThinConv2d(in_channels, out_channels, 1, bias, backend, groups=groups)
+    convolution = nn.Conv1d if rank == 1 else nn.Conv3d
+    return convolution(in_channels, out_channels, 1, groups=groups, bias=bias)
+
+
+def activate_and_convolve(activation: nn.Module, conv: nn.Module, x: Tensor) -> Tensor:
+    """`conv(activation(x))`, in one kernel if they are a PReLU and a 1×1 `ThinConv2d`."""
+    if (
+        isinstance(conv, ThinConv2d)
+        and isinstance(activation, nn.PReLU)
+        and conv.takes_fast_path(x)
+        and conv.weight.shape[2] == 1
+        and can_bypass(conv, ThinConv2d)
+        and can_bypass(activation, nn.PReLU)
+    ):
+        return _run_pointwise(x, conv.weight, conv.bias, activation.weight)
+    out: Tensor = conv(activation(x))
+    return out
+
+
+def _comparisons() -> Iterator[self_check.Comparison]:
+    """The self-check: each kernel against its plain form in float64."""
+    inputs = self_check.Inputs()
+    x, grad = channels_last(inputs.numbers(2, 5, 4, 7)), inputs.numbers(2, 20, 4, 7)
+    bias, slope = inputs.numbers(20), x.new_full((1,), 0.25)
+    mix, filters = inputs.numbers(20, 5, 1, 1), inputs.numbers(20, 5, 3, 3)
+    cases: list[tuple[Any, Any, list[Tensor], list[Tensor]]] = [
+        (_Pointwise.apply, _pointwise_in_torch, [], [x, mix, bias, slope]),
+        (_FirstLayer.apply, _first_layer_in_torch, [x], [filters, bias]),
+    ]
+    for kernel, plain, constants, variables in cases:
+        results = []
+        for function, dtype in (kernel, torch.float32), (plain, torch.float64):
+            leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in variables]
+            out = function(*(tensor.to(dtype) for tensor in constants), *leaves)
+            results.append(self_check.with_gradients(out, leaves, grad))
+        for actual, expected in zip(*results, strict=True):
+            yield "result", actual, expected

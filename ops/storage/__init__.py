@@ -1,0 +1,1 @@
+"""How a layer stores its connectome, so that casts, loading and averaging leave it whole."""

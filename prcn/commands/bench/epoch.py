@@ -1,0 +1,127 @@
+"""The benchmark of `fit` itself: its epochs against bare loops, and with a CUDA graph."""
+
+import copy
+import tempfile
+import time
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from prcn.datamodules.mnist import Digits
+from prcn.datamodules.sets.batches import Batches
+from prcn.datamodules.sets.image_sets import ImageSet, MemorySet
+
+from .measure import seconds_per_call, spread
+from .steps import BATCH
+from .workloads import training_step
+
+STEPS = 200
+MNIST_IMAGES = 60_000
+
+
+class NoiseDigits(Digits):
+    """Noise in the shape of MNIST, so that the benchmark needs no data set."""
+
+    def training_images(self) -> int:
+        return STEPS * BATCH
+
+    def load(self) -> dict[str, ImageSet]:
+        def noise(count: int) -> MemorySet:
+            return MemorySet(
+                torch.randint(256, (count, 1, 28, 28), dtype=torch.uint8),
+                torch.randint(10, (count,)),
+            )
+
+        return {"train": noise(self.training_images()), "test": noise(BATCH)}
+
+
+class NoiseMNIST(NoiseDigits):
+    def training_images(self) -> int:
+        return MNIST_IMAGES
+
+
+class BareLoops(Callback):
+    """Runs before each epoch. Whatever lies between two of its turns is an epoch of `fit`."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, list[float]] = {
+            "fit": [],
+            "bare loop": [],
+            "bare loop, ready batches": [],
+        }
+        self._resumed: float | None = None
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resumed is not None:
+            self.seconds["fit"].append(time.perf_counter() - self._resumed)
+        loader = trainer.train_dataloader
+        assert isinstance(loader, Batches)
+        network = copy.deepcopy(pl_module.get_submodule("backbone"))
+        optimizer = torch.optim.SGD(network.parameters(), 0.1, 0.9, weight_decay=1e-5, fused=True)
+        sources: dict[str, Iterable[tuple[Tensor, Tensor]]] = {
+            "bare loop": loader,
+            "bare loop, ready batches": list(loader),
+        }
+        for name, batches in sources.items():
+
+            def loop(batches: Iterable[tuple[Tensor, Tensor]] = batches) -> None:
+                for images, labels in batches:
+                    training_step(network, optimizer, True, images, labels)
+
+            self.seconds[name].append(seconds_per_call(loop, 1, pl_module.device))
+        self._resumed = time.perf_counter()
+
+
+def _flags(data: type, folder: str, device: torch.device, rounds: int) -> list[str]:
+    return [
+        "--config=quickstart",
+        f"--data={__name__}.{data.__name__}",
+        "--data.rotation=90",
+        f"--run_dir={folder}",
+        f"--trainer.max_epochs={rounds + 1}",
+        f"--trainer.accelerator={device.type}",
+        "--trainer.devices=1",
+    ]
+
+
+def epoch(device: torch.device, rounds: int) -> dict[str, Any]:
+    from prcn.commands.fit import TrainingCLI
+
+    with tempfile.TemporaryDirectory() as folder:
+        cli, loops = TrainingCLI("fit", _flags(NoiseDigits, folder, device, rounds)), BareLoops()
+        cli.trainer.callbacks.insert(0, loops)  # type: ignore[attr-defined]
+        cli.execute()
+    return {name: spread(seconds[-rounds:]) for name, seconds in loops.seconds.items()}
+
+
+class EpochStarts(Callback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.times.append(time.perf_counter())
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.times.append(time.perf_counter())
+
+
+def graphed_epochs(device: torch.device, rounds: int) -> dict[str, Any]:
+    """Epochs of MNIST's size, without and then with --model.cuda_graph. The first is left out."""
+    from prcn.commands.fit import TrainingCLI
+
+    timings = {}
+    for name, switch in ("fit", False), ("fit with cuda_graph", True):
+        with tempfile.TemporaryDirectory() as folder:
+            flags = _flags(NoiseMNIST, folder, device, rounds)
+            cli, starts = (
+                TrainingCLI("fit", [*flags, f"--model.cuda_graph={switch}"]),
+                EpochStarts(),
+            )
+            cli.trainer.callbacks.insert(0, starts)  # type: ignore[attr-defined]
+            cli.execute()
+        timings[name] = spread([end - start for start, end in pairwise(starts.times[1:])])
+    return timings

@@ -1,0 +1,26 @@
+"""fit, validate and test: the LightningCLI.
+
+parsing.py reads the arguments, assembling.py builds the data and the model from them, trainer.py
+builds the Trainer, and running.py runs it.
+"""
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from prcn.commands.allocator import keep_freed_memory
+from prcn.errors import SettingsError
+
+from . import requeue
+from .assembling import TrainingCLI
+from .parsing import Parser
+
+__all__ = ["Parser", "TrainingCLI", "run"]
+
+
+def run(command: str, arguments: list[str]) -> None:
+    keep_freed_memory()
+    try:
+        TrainingCLI(command, arguments).execute()
+    except requeue.AlreadyFinished as finished:
+        print(finished)
+    except MisconfigurationException as error:
+        raise SettingsError(str(error)) from error

@@ -1,0 +1,105 @@
+"""--init_from: a new run that starts from a checkpoint's weights."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor, nn
+
+from prcn.errors import CheckpointError
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.callbacks.fit_to_data import take_normalization
+from prcn.ops.storage.connectome_bits import with_connectome_bits
+from prcn.runs.checkpoints import KEY
+from prcn.runs.metadata import metadata_of
+
+_PREFIX = "backbone."
+_FROZEN = ". It is also frozen, so it stays random: take it out of --model.freeze"
+
+
+def starting_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Stands in for --config: the checkpoint's settings, less what its data decided."""
+    stored = copy.deepcopy(checkpoint[KEY]["config"])
+    config = {key: stored[key] for key in ("model", "data") if key in stored}
+    config["model"]["freeze"] = []
+    if config["model"]["backbone"] is None:
+        del config["model"]["backbone"]
+    backbone, data = config["model"].get("backbone", {}), config.get("data", {})
+    for name in "in_channels", "num_classes":
+        if name in backbone.get("init_args", {}):
+            backbone["init_args"][name] = None
+    if data.get("class_path", "").startswith("prcn."):
+        data.get("init_args", {}).pop("channels", None)
+    trainer = {name: stored["trainer"].get(name) for name in ("max_epochs", "gradient_clip_val")}
+    return config | {"trainer": trainer}
+
+
+def _by_module(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    modules: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in state.items():
+        modules[name.rpartition(".")[0]][name] = value
+    return dict(modules)
+
+
+def _head(modules: dict[str, dict[str, Any]], classes: int) -> str | None:
+    """The last layer that has an output for each class, or else the last layer."""
+    outputs = {
+        module: len(value)
+        for module, entries in modules.items()
+        for name, value in entries.items()
+        if "weight" in name.rpartition(".")[2] and isinstance(value, Tensor) and value.dim() >= 2
+    }
+    fitting = [module for module, count in outputs.items() if count == classes]
+    return next(reversed(fitting or list(outputs)), None)
+
+
+def _misfit(stored: dict[str, Any], own: dict[str, Any]) -> str | None:
+    if stored.keys() != own.keys():
+        return "it is another kind of layer"
+    for name, value in own.items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            then, now = tuple(stored[name].shape), tuple(value.shape)
+            if then != now:
+                return f"its {name.rpartition('.')[2]} was {then} and is now {now}"
+    return None
+
+
+def take_weights(
+    model: Classifier, checkpoint: dict[str, Any], path: str, classes: list[str] | None
+) -> str:
+    """Takes each layer whole or not at all. Returns what to tell the user."""
+    state = checkpoint["state_dict"]
+    backbone_state = {n.removeprefix(_PREFIX): x for n, x in state.items() if n.startswith(_PREFIX)}
+    backbone_state = with_connectome_bits(backbone_state, model.backbone)
+    stored, own = _by_module(backbone_state), _by_module(model.backbone.state_dict())
+    trained_classes = checkpoint[KEY]["classes"]
+    head = _head(stored, len(trained_classes)) if classes and classes != trained_classes else None
+
+    taken: dict[str, Any] = {}
+    left: dict[str, str] = {}
+    for module, entries in own.items():
+        if module not in stored:
+            left[module] = "the checkpoint has no such layer"
+        elif module == head:
+            left[module] = "the classes differ, so this head is new"
+        elif misfit := _misfit(stored[module], entries):
+            left[module] = misfit
+        else:
+            taken |= stored[module]
+    if not taken:
+        raise CheckpointError(
+            f"No layer of {path} fits {type(model.backbone).__name__}. Use the backbone that it "
+            "was trained with: leave --config out, and the checkpoint's own settings serve."
+        )
+    for name, parameter in model.backbone.named_parameters():
+        module = name.rpartition(".")[0]
+        if module in left and not parameter.requires_grad and _FROZEN not in left[module]:
+            left[module] += _FROZEN
+    model.backbone.load_state_dict(taken, strict=False)
+    take_normalization(model, state["mean"], state["std"])
+    metadata = metadata_of(model)
+    metadata.image_hashes, metadata.has_trained_weights = checkpoint[KEY].get("seen"), True
+
+    lines = [f"Took {len(own) - len(left)} of {len(own)} layers from {path}."]
+    left |= {module: "this network has no such layer" for module in stored if module not in own}
+    return "\n".join(lines + [f"  not taken: {name}: {why}" for name, why in left.items()])

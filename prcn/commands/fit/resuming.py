@@ -1,0 +1,81 @@
+"""What a checkpoint restores, and which flags may be given beside it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from prcn.errors import CheckpointError, FolderTakenError, SettingsError
+from prcn.runs.checkpoints import KEY
+from prcn.runs.files import LAST, RESULT, folder_of
+from prcn.runs.settings import dotted
+
+_ALWAYS_FREE = ("model.backbone.backend", "model.compile", "model.cuda_graph")
+_OPTIMIZING = ("optimizer", "lr_scheduler")
+
+
+def restored_config(checkpoint: dict[str, Any], command: str) -> dict[str, Any]:
+    """A resumed run gets everything back. Scoring leaves out the training's devices and loggers."""
+    config: dict[str, Any] = copy.deepcopy(checkpoint[KEY]["config"])
+    if config["model"]["backbone"] is None:
+        del config["model"]["backbone"]
+    if command == "fit":
+        return config
+    precision = config["trainer"].get("precision")
+    kept = {key: config[key] for key in ("seed_everything", "model", "data") if key in config}
+    return kept | {"trainer": {"precision": precision}}
+
+
+def _fixed_prefixes(before: dict[str, Any], command: str) -> tuple[str, ...]:
+    if command != "fit":
+        return ("model.",)
+    fixed = ("model.backbone.", "model.optimizer", *_OPTIMIZING)
+    if before.get("lr_scheduler"):  # its state in the checkpoint holds the optimiser's settings
+        return (*fixed, "model.lr", "model.momentum", "model.weight_decay")
+    return fixed
+
+
+def refuse_changes(before: dict[str, Any], now: dict[str, Any], command: str) -> None:
+    """Refuses a setting that the checkpoint would override, or that could have no effect."""
+    fixed = _fixed_prefixes(before, command)
+    before, now = dotted(before), dotted(now)
+    added = [name for name in now if name.startswith((*_OPTIMIZING, "model.backbone.layer"))]
+    for name in [*added, *before]:
+        if (
+            name.startswith(fixed)
+            and name not in _ALWAYS_FREE
+            and now.get(name) != before.get(name)
+        ):
+            raise SettingsError(
+                f"--{name}={now.get(name)} conflicts with the checkpoint, which was trained with "
+                f"{before.get(name)}. Leave the flag out, or start a new run from its weights "
+                "with `fit --init_from`."
+            )
+
+
+def require_training_state(path: str, checkpoint: dict[str, Any]) -> None:
+    if not checkpoint.get("optimizer_states") or "lr_schedulers" not in checkpoint:
+        raise CheckpointError(
+            f"{path} holds weights but no optimiser state, so it cannot be resumed. Resume from "
+            f"the run's {LAST}, or start a new run with `fit --init_from={path}`."
+        )
+
+
+def has_only_its_test_left(checkpoint: dict[str, Any], config: dict[str, Any]) -> bool:
+    """True if training ended, by whatever rule, and no flag now asks for more."""
+    then, now = checkpoint[KEY]["config"]["trainer"], config["trainer"]
+    limits = "max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "callbacks"
+    has_ended = checkpoint[KEY].get("training_ended", False)
+    return has_ended and all(then.get(name) == now.get(name) for name in limits)
+
+
+def folder_to_resume(path: str, checkpoint: dict[str, Any], max_epochs: int) -> Path | None:
+    """The checkpoint's own run, unless that is finished and more epochs must go in a new folder."""
+    folder = folder_of(path)
+    if folder is None or not (folder / RESULT).exists():
+        return folder
+    if max_epochs <= checkpoint["epoch"] + 1:
+        raise FolderTakenError(
+            f"The run in {folder} is finished. Score it with `test`, or raise --trainer.max_epochs "
+            "to go on in a new folder."
+        )
+    return None

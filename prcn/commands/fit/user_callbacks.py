@@ -1,0 +1,107 @@
+"""Builds the user's callbacks and loggers, and refuses by name those that cannot work."""
+
+import pkgutil
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import callbacks
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from prcn.commands.instantiating import build
+from prcn.errors import SettingsError
+from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.loaders import data_module_of
+
+from .data_checks import note
+
+_FINDS_A_SETTING = (
+    "it changes a setting that the run's config.yaml records. Sweep over --{} instead"
+)
+_FREEZE_INSTEAD = "here the backbone is the whole network. Use --model.freeze and --init_from"
+# A user's own subclass of one of these is allowed.
+_REFUSED: dict[type, str] = {
+    callbacks.BackboneFinetuning: _FREEZE_INSTEAD,
+    callbacks.BaseFinetuning: "it is a base class. Subclass it, or use --model.freeze",
+    callbacks.BasePredictionWriter: "this command predicts nothing. Use `predict`",
+    callbacks.BatchSizeFinder: _FINDS_A_SETTING.format("data.batch_size"),
+    callbacks.LearningRateFinder: _FINDS_A_SETTING.format("model.lr"),
+    callbacks.OnExceptionCheckpoint: "it makes a new run load whichever run failed last. "
+    "Leave it out: the run's own checkpoints/last.ckpt is always there to resume from",
+    callbacks.ProgressBar: "it is a base class. Use TQDMProgressBar or RichProgressBar",
+}
+NEED_A_LOGGER = (
+    callbacks.DeviceStatsMonitor,
+    callbacks.LearningRateMonitor,
+    callbacks.ThroughputMonitor,
+)
+_LOGGED = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "lr", "epoch", "step")
+
+
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
+def build_part(kind: type, settings: dict[str, Any]) -> Any:
+    part = pkgutil.resolve_name(settings["class_path"])
+    if part in _REFUSED:
+        raise SettingsError(f"{part.__name__} cannot be used: {_REFUSED[part]}.")
+    try:
+        return build(kind, settings)
+    except (ImportError, MisconfigurationException, ValueError, TypeError) as error:
+        if not part.__module__.startswith("lightning."):
+            raise  # the user's own code, whose traceback they need
+        raise SettingsError(f"{part.__name__} cannot be used: {error}") from error
+
+
+def _is_lightnings_or_ours(callback: Callback) -> bool:
+    return type(callback).__module__.startswith(("lightning.", "prcn.lightning_modules.callbacks"))
+
+
+class EarlyChecks(Callback):
+    """Finds before training what would go wrong later, such as a metric that is never logged."""
+
+    def __init__(self, users_callbacks: list[Callback], tests_best: bool) -> None:
+        self._users_callbacks, self._tests_best = users_callbacks, tests_best
+
+    def _require(self, trainer: Trainer, model: LightningModule, who: str, metric: str) -> None:
+        assert isinstance(model, Classifier)
+        has_validation = trainer.enable_validation and data_module_of(model).val_dataloader() != []
+        if metric in ("val_loss", "val_accuracy") and not has_validation:
+            raise SettingsError(
+                f"{who} monitors {metric}, but there is no validation set. "
+                "Give --data.val_fraction=0.1 for one."
+            )
+        others_may_log = any(
+            isinstance(callback, NEED_A_LOGGER) or not _is_lightnings_or_ours(callback)
+            for callback in self._users_callbacks
+        )
+        if metric not in _LOGGED and not others_may_log:
+            raise SettingsError(
+                f"{who} monitors {metric}, which is not logged. Use one of {', '.join(_LOGGED)}."
+            )
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if self._tests_best:
+            self._require(trainer, pl_module, "--test_weights=best", "val_accuracy")
+        for callback in self._users_callbacks:
+            if isinstance(callback, callbacks.ModelPruning) and self._tests_best:
+                raise SettingsError(
+                    "ModelPruning prunes after each validation, so no checkpoint holds the weights "
+                    "of the best epoch. Use --test_weights=last."
+                )
+            is_watcher = isinstance(callback, callbacks.EarlyStopping | callbacks.ModelCheckpoint)
+            if is_watcher and (metric := vars(callback)["monitor"]):
+                self._require(trainer, pl_module, type(callback).__name__, metric)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        prunes = any(isinstance(own, callbacks.ModelPruning) for own in self._users_callbacks)
+        if prunes and trainer.ckpt_path and trainer.is_global_zero:
+            note("ModelPruning saves no masks, so this run will prune less than an unbroken one.")
+        for config in trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, ReduceLROnPlateau) and config.monitor:
+                self._require(trainer, pl_module, "ReduceLROnPlateau", config.monitor)

@@ -1,0 +1,70 @@
+"""predict: labels image files."""
+
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from prcn.datamodules.reading.files import files_under
+from prcn.datamodules.reading.images import ImageError, is_image
+from prcn.errors import DivergedError, MissingFileError, SettingsError
+from prcn.runs.tables import write_csv
+
+from . import parser_for
+from .loading import default_device, load, preprocess
+
+_BATCH = 64
+
+
+def run(command: str, arguments: list[str]) -> None:
+    parser = parser_for(command)
+    parser.add_argument("--ckpt_path", required=True)
+    parser.add_argument("--input", type=Path, required=True, help="an image, or a folder to search")
+    parser.add_argument(
+        "--output", type=Path, default="predictions.csv", help="default: %(default)s"
+    )
+    options = parser.parse_args(arguments)
+    source, output = options.input.expanduser(), options.output.expanduser()
+    if output.suffix.lower() != ".csv":
+        raise SettingsError(f"--output must end in .csv, got {output}.")
+    paths = (
+        [source] if source.is_file() else list(filter(is_image, files_under(source, strict=True)))
+    )
+    if not paths:
+        raise MissingFileError(
+            f"There are no images at {source}. Give --input a file or a folder of them."
+        )
+    model = load(options.ckpt_path).to(default_device())
+
+    rows, problems = [], []
+    for start in tqdm(range(0, len(paths), _BATCH), desc="Predicting", unit="batch", disable=None):
+        images = {}
+        for path in paths[start : start + _BATCH]:
+            try:
+                images[path] = preprocess(model, path)
+            except ImageError as error:
+                problems.append(str(error))
+        if not images:
+            continue
+        with torch.inference_mode():
+            logits = model(torch.cat(list(images.values())))[:, : len(model.classes)]
+        if not logits.isfinite().all():
+            raise DivergedError(
+                f"{options.ckpt_path} gives scores that are not finite. Use another checkpoint."
+            )
+        confidences, labels = logits.softmax(1).max(1)
+        for path, label, confidence in zip(
+            images, labels.tolist(), confidences.tolist(), strict=True
+        ):
+            rows.append(
+                {
+                    "path": str(path),
+                    "label": model.classes[label],
+                    "confidence": round(confidence, 6),
+                }
+            )
+    if rows:
+        write_csv(output, rows)
+        print(f"Labelled {len(rows)} of {len(paths)} images in {output}")
+    if problems:
+        raise ImageError("\n".join(problems))

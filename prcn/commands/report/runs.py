@@ -1,0 +1,114 @@
+"""Reads run folders, and the files of rows that stand in for them in results/."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from prcn.compat.formats import DEFAULTS_OF_LATER_SETTINGS, changed_trainer_settings
+from prcn.errors import DivergedError, MissingFileError, SettingsError, UserError
+from prcn.runs.files import CHECKPOINTS, CONFIG, FAILURE, LOG, RESULT
+from prcn.runs.identity import result_settings
+from prcn.runs.results import read_result, refuse_divergence
+from prcn.runs.settings import dotted, read_yaml
+
+Run = dict[str, Any]
+
+_NEEDED = ("test_accuracy", "seed", "epochs", "seconds")
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in result_settings(settings).items()
+        if value != DEFAULTS_OF_LATER_SETTINGS.get(name)
+    }
+
+
+def _finished(name: str, config: dict[str, Any], result: dict[str, Any]) -> Run:
+    """The entries of the result that describe the run's settings move in with those."""
+    trainer = config.get("trainer") or {}
+    changed = result.pop("trainer_settings", None)
+    if changed is None:
+        changed = changed_trainer_settings(trainer)
+    settings = dotted(config | {"trainer": changed})
+    settings["trainer.max_epochs"] = trainer.get("max_epochs")
+    settings["trainer.processes"] = result.pop("processes", 1)
+    settings.pop("seed_everything", None)
+    # A published data set is the same wherever it lies, but copies such as a lossy one are not.
+    if fingerprint := result.pop("data_fingerprint", None):
+        settings.pop("data.root", None)
+        settings["data.fingerprint"] = fingerprint
+    return {"name": name, "status": "finished", "settings": settings} | result
+
+
+def _checked(run: Run) -> Run:
+    refuse_divergence(run)
+    if "test_accuracy" not in run:
+        return _left_out(run["name"], "untested", "it finished, but its data has no test set")
+    for name in _NEEDED:
+        if not isinstance(run.get(name), int | float):
+            raise SettingsError(f"its result has no {name}")
+    return run | {"settings": _comparable(run["settings"])}
+
+
+def _left_out(name: str | Path, status: str, why: object) -> Run:
+    return {"name": str(name), "status": status, "why": str(why)}
+
+
+def _read_folder(folder: Path) -> Run:
+    if (folder / RESULT).exists():
+        try:
+            run = _finished(folder.name, read_yaml(folder / CONFIG), read_result(folder))
+            return _checked(run)
+        except (UserError, OSError) as error:
+            return _left_out(folder, "failed", error)
+    if (folder / FAILURE).exists():
+        return _left_out(folder, "failed", (folder / FAILURE).read_text(errors="replace").strip())
+    return _left_out(folder, "unfinished", "it has no result yet")
+
+
+def _read_row(line: bytes) -> Run:
+    row = json.loads(line)
+    if row["status"] != "finished":
+        return _left_out(row["name"], row["status"], row["why"])
+    try:
+        return _checked(row)
+    except DivergedError as error:
+        return _left_out(row["name"], "failed", error)
+
+
+def _read_rows(path: Path) -> list[Run]:
+    try:
+        return [_read_row(line) for line in path.read_bytes().splitlines() if line.strip()]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SettingsError(f"{path} is not a runs.jsonl that `report` wrote ({error}).") from error
+
+
+def _run_folders(source: Path) -> list[Path]:
+    found = []
+    for parent, folders, files in os.walk(source):
+        folders.sort()
+        has_started = CONFIG in files and CHECKPOINTS in folders
+        if has_started or {RESULT, FAILURE, LOG} & set(files):
+            folders.clear()
+            found.append(Path(parent))
+    return found
+
+
+def read_runs(sources: list[Path]) -> list[Run]:
+    runs, seen = [], set()
+    for source in sources:
+        if not source.exists():
+            raise MissingFileError(
+                f"{source} does not exist. Give run folders, or folders that hold them."
+            )
+        if source.is_file():
+            runs += _read_rows(source)
+        for folder in _run_folders(source):
+            if folder.resolve() not in seen:
+                seen.add(folder.resolve())
+                runs.append(_read_folder(folder))
+    if not runs:
+        raise MissingFileError(f"There are no runs in {', '.join(map(str, sources))}.")
+    return runs

@@ -1,0 +1,1 @@
+"""A run on disk: its settings, identity, checkpoints and results. Imports no command or model."""

@@ -1,0 +1,125 @@
+"""Reading and writing checkpoints safely."""
+
+import collections
+import datetime
+import io
+import pathlib
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from prcn.compat.formats import upgrade_format_1
+from prcn.errors import CheckpointError, MissingFileError
+
+from .writing import replacing
+
+KEY = "prcn"  # our entry in Lightning's checkpoint; checkpoint_metadata.py says what is in it
+FORMAT_VERSION = 2
+# A key in the optimiser's groups: the rate that the recipe's schedule set last. The schedule leaves
+# a group alone that lacks it, or whose rate something else has changed since.
+LAST_SCHEDULED = "last_scheduled_lr"
+
+# Callbacks and data modules often store these. Building one runs no code of the file's choosing.
+_HARMLESS: list[Any] = [
+    collections.deque,
+    datetime.timedelta,
+    pathlib.PosixPath,
+    np.ndarray,
+    np.dtype,
+    np.zeros(0).__reduce__()[0],
+    np.float64(0).__reduce__()[0],
+    *(type(np.dtype(code)) for code in "?bBhHiIlLefd"),
+]
+
+
+def _refuse_if_damaged(path: Path) -> None:
+    """torch.load does not look at the checksums that torch.save writes."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = archive.testzip()
+    except PermissionError:
+        raise
+    except Exception as error:  # damaged bytes fail in a dozen ways
+        raise CheckpointError(
+            f"{path} is truncated, damaged or not a prcn checkpoint. Copy it again, or use another."
+        ) from error
+    if damaged is not None:
+        raise CheckpointError(
+            f"{path} is damaged: the checksum of its part {damaged} is wrong. "
+            "Copy it again, or use another."
+        )
+
+
+def _load(path: Path) -> Any:
+    with torch.serialization.safe_globals(_HARMLESS):
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            kinds = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            raise CheckpointError(
+                f"{path} is not a prcn checkpoint that is safe to load: it holds objects of "
+                f"{', '.join(kinds) or 'an unusual kind'}. Make the state_dict of your callback, "
+                "data module or network hold only tensors, numbers, text, lists and dicts."
+            ) from error
+        except (RuntimeError, KeyError) as error:
+            raise CheckpointError(
+                f"{path} is not a prcn checkpoint. Use one that `prcn fit` wrote."
+            ) from error
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise MissingFileError(
+            f"There is no checkpoint at {path}. A run's is RUN/checkpoints/last.ckpt."
+        )
+    _refuse_if_damaged(path)
+    checkpoint = _load(path)
+    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get(KEY), dict):
+        raise CheckpointError(f"{path} is not a prcn checkpoint. Use one that `prcn fit` wrote.")
+    version = checkpoint[KEY].get("format_version")
+    if version == 1:
+        upgrade_format_1(checkpoint)
+    elif version != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format {version}, which is newer than this prcn. Upgrade prcn."
+        )
+    return checkpoint
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    data = io.BytesIO()  # torch would report a full disk as an obscure RuntimeError
+    torch.save(checkpoint, data)
+    with replacing(path) as partial:
+        partial.write_bytes(data.getbuffer())
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own may copy across file systems, and passes over some failed writes.
+
+    Args:
+        for_scoring: Leave out the state of the training's callbacks when loading.
+    """
+
+    def __init__(self, for_scoring: bool = False) -> None:
+        super().__init__()
+        self._for_scoring = for_scoring
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        # Lightning saves one of these when Slurm requeues a job, and loads it into any later job
+        # unasked. It is from the middle of an epoch. The job resumes from last.ckpt instead.
+        if not Path(path).name.startswith("hpc_ckpt_"):
+            write_checkpoint(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        checkpoint = read_checkpoint(path)
+        if self._for_scoring:
+            checkpoint.pop("callbacks", None)
+        return checkpoint

@@ -1,0 +1,33 @@
+"""What is known of a model's training beside its weights. Checkpoints store it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from .image_hashes import Record
+from .random_state import State
+
+
+@dataclass
+class RunMetadata:
+    config: dict[str, Any] | None = None  # the command line's, if that built the model
+    is_loaded: bool = False  # by prcn.load, so `config` tells of an earlier training
+    has_trained_weights: bool = False  # the weights and the normalisation are to be kept
+    # Of the shuffling and the augmentation.
+    seed: int = field(default_factory=lambda: torch.initial_seed() % 2**32)
+    last_lr: float = 0.0  # of this epoch's latest optimiser step
+    image_hashes: Record | None = None
+    data_fingerprint: str | None = None
+    test_images_trained_on: int = 0  # by the checkpoint that this run started from
+    setup_random_state: State | None = None  # under which the data was first set up
+    loader_scaling: dict[str, Any] | None = None  # how a user's loader scales its images
+
+
+def metadata_of(model: nn.Module) -> RunMetadata:
+    """It is kept on the model, so that it follows copies and pickles."""
+    if "run_metadata" not in vars(model):
+        vars(model)["run_metadata"] = RunMetadata()
+    metadata: RunMetadata = vars(model)["run_metadata"]
+    return metadata

@@ -1,0 +1,41 @@
+"""Reads a run's results, for `sweep` and `report`. It needs neither torch nor Lightning."""
+
+import contextlib
+import csv
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from prcn.errors import DivergedError, StorageError
+
+from .files import METRICS, RESULT
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / RESULT).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise StorageError(f"its {RESULT} cannot be read: {error}") from error
+
+
+def refuse_divergence(result: dict[str, Any]) -> None:
+    """An old result may be that of a run whose loss was NaN."""
+    for name, value in result.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise DivergedError(f"it diverged: its {name} is {value}")
+
+
+def logged_numbers(folder: Path) -> dict[str, float]:
+    """Those in result.json, and the last in each other column of metrics.csv, if finite."""
+    last = {}
+    if (folder / METRICS).exists():
+        with (folder / METRICS).open(encoding="utf-8", errors="replace", newline="") as file:
+            for row in csv.DictReader(file):
+                for name, text in row.items():
+                    with contextlib.suppress(TypeError, ValueError):  # a blank, or text
+                        last[name] = float(text)
+    result = read_result(folder)
+    refuse_divergence(result)
+    last |= {name: value for name, value in result.items() if type(value) in (int, float)}
+    return {name: value for name, value in last.items() if math.isfinite(value)}
