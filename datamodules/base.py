@@ -1,7 +1,7 @@
 """What all data modules share: settings, the validation split and the batches."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,11 +57,15 @@ class ImageDataModule(RecordsArguments, LightningDataModule):
         test_repaint: Likewise.
         test_noise: Test images get Gaussian noise of this standard deviation; white is 1.
         test_occlusion: A black patch covers this share of each test image.
+        augment: Transforms for training batches, such as torchvision.transforms.v2.MixUp.
+        redraw: If false, each training image keeps one transformation for the whole run.
     """
 
     classes: Sequence[str]
     channels: int
     size: int
+    augment: Sequence[Callable[..., Any]] = ()
+    redraw = True
 
     def __init__(
         self,
@@ -91,6 +95,8 @@ class ImageDataModule(RecordsArguments, LightningDataModule):
         test_repaint: float | None = None,
         test_noise: float = 0,
         test_occlusion: float = 0,
+        augment: list[Callable[..., Any]] | None = None,
+        redraw: bool = True,
     ) -> None:
         super().__init__()
         self.root = data_root(root)
@@ -110,6 +116,7 @@ class ImageDataModule(RecordsArguments, LightningDataModule):
         self.repaint, self.test_repaint = repaint, test_repaint
         self.test_noise = test_noise
         self.test_occlusion = test_occlusion
+        self.augment, self.redraw = list(augment or []), redraw
         self._check_settings()
         self._as_constructed = self._present_settings()
 
@@ -166,6 +173,9 @@ class ImageDataModule(RecordsArguments, LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if not self.sets:
             self.sets = self._load_and_split()
+        for transform in self.augment:  # MixUp and CutMix leave it open
+            if getattr(transform, "num_classes", 0) is None:
+                vars(transform)["num_classes"] = len(self.classes)
         if stage == "validate" and "val" not in self.sets:
             raise SettingsError(
                 "There is no validation set. Train with --data.val_fraction=0.1 for one."
@@ -251,6 +261,8 @@ class ImageDataModule(RecordsArguments, LightningDataModule):
             trainer=self.trainer,
             colours=RandomColours(ranges["jitter"], ranges["hue"], ranges["repaint"]),
             corruption=corruption,
+            augment=self.augment if part == "train" else (),
+            fixed_seed=None if self.redraw else self.seed,
         )
 
     def train_dataloader(self) -> Batches:

@@ -14,16 +14,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from prcn.compat.pickles import OldClassifierAttributes
+from prcn.runs.constructor_arguments import RecordsArguments
 from prcn.runs.metadata import RunMetadata
 
 from . import loaders, recipe
 from .callbacks import checkpoint_metadata, defaults
-from .metrics import Scores
+from .metrics import StageScores
 
 Batch = tuple[Tensor, Tensor]
 
 
-class Classifier(OldClassifierAttributes, LightningModule):
+class Classifier(OldClassifierAttributes, RecordsArguments, LightningModule):
     """Maps images with values from 0 to 1 to logits.
 
     Args:
@@ -81,8 +82,9 @@ class Classifier(OldClassifierAttributes, LightningModule):
         }
         recipe.check(self.recipe)
         recipe.freeze(backbone, self.recipe["freeze"])
-        self.scores = {stage: Scores() for stage in ("train", "val", "test")}
+        self.scores = StageScores()
         self.run_metadata = RunMetadata()
+        self.register_load_state_dict_pre_hook(checkpoint_metadata.before_loading)
 
         # The data sets these, before training.
         self.register_buffer("mean", torch.zeros(1))
@@ -106,50 +108,46 @@ class Classifier(OldClassifierAttributes, LightningModule):
 
     def loss_and_logits(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self(images)
-        with loaders.misfits_explained(logits, labels, self.classes):
-            return self.loss(logits, labels), logits
+        labels = loaders.checked_labels(logits, labels, self.classes)
+        return self.loss(logits, labels), logits
 
     # Steps
 
-    def _step(self, stage: str, batch: Batch) -> Tensor:
+    def _step(self, stage: str, batch: Batch, dataloader_idx: int = 0) -> Tensor:
         images, labels = loaders.images_and_labels(batch)
         loss, logits = self.loss_and_logits(images, labels)
-        self.scores[stage].add(loss, logits, labels)
+        self.scores.of(stage, dataloader_idx).add(loss, logits, labels)
         return loss
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         return self._step("train", batch)
 
     def validation_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        if not loaders.is_empty(batch):  # as a process's share of the last batch can be
-            self._step("val", batch)
+        self._step("val", batch, dataloader_idx)
 
     def test_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        if not loaders.is_empty(batch):
-            self._step("test", batch)
+        self._step("test", batch, dataloader_idx)
 
-    # Metrics
+    # Metrics. Whatever is logged reaches the run's files, sweeps and reports.
 
     def _log_scores(self, stage: str) -> None:
-        summary = self.scores[stage].summarize(len(self.classes), self.device)
-        for name in "loss", "accuracy":
-            self.log(f"{stage}_{name}", summary[name], prog_bar=True, sync_dist=True)
+        scores = self.scores.to_log(stage, len(self.classes), self.device)
+        self.log_dict(scores, prog_bar=True, sync_dist=True)
 
     def on_train_epoch_start(self) -> None:
-        self.scores["train"].clear()
-        self.scores["val"].clear()
+        self.scores.start("train")
 
     def on_train_epoch_end(self) -> None:
         self._log_scores("train")
 
     def on_validation_start(self) -> None:
-        self.scores["val"].clear()
+        self.scores.start("val", len(loaders.each_loader(self.trainer.val_dataloaders)))
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
 
     def on_test_start(self) -> None:
-        self.scores["test"].clear()
+        self.scores.start("test", len(loaders.each_loader(self.trainer.test_dataloaders)))
 
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")

@@ -1,15 +1,18 @@
 """What can be learned about any data module from its loaders and batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
 from prcn.errors import DataError, SettingsError
+
+IGNORED = -100  # the label that torch's cross-entropy passes over
+_USE_A_MODULE = "For another task, give --model a LightningModule of your own."
 
 
 def data_module_of(model: LightningModule) -> Any:
@@ -22,10 +25,6 @@ def is_pair_of_tensors(batch: Any) -> bool:
     return is_pair and all(isinstance(part, Tensor) for part in batch)
 
 
-def is_empty(batch: Any) -> bool:
-    return len(images_and_labels(batch)[1]) == 0
-
-
 def images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
     """Labels may be of any integer type, of shape (N,) or (N, 1), or be class probabilities."""
     if not is_pair_of_tensors(batch):
@@ -35,34 +34,52 @@ def images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
         )
     images, labels = batch
     if labels.dim() == 2 and labels.shape[1] > 1:
+        labels = labels if labels.is_floating_point() else labels.float()
+        if not ((labels.sum(1) - 1).abs().lt(0.02).all() & labels.ge(0).all()):
+            raise DataError(
+                "Rows of labels must be one-hot, or be probabilities that sum to 1. These are "
+                f"several labels for an image, or regression targets. {_USE_A_MODULE}"
+            )
         return images, labels
+    if labels.numel() != len(images) or (labels.is_floating_point() and labels.frac().any()):
+        raise DataError(
+            "A classifier needs one whole number as each image's label, but the labels are "
+            f"fractions or masks: {labels.dtype} of shape {tuple(labels.shape)}. {_USE_A_MODULE}"
+        )
     return images, labels.flatten().long()
 
 
-@contextmanager
-def misfits_explained(logits: Any, labels: Tensor, classes: Sequence[str]) -> Iterator[None]:
-    """Goes around a loss, and says how a backbone's output does not fit the data."""
+def require_labels_in_range(labels: Tensor, outputs: int) -> None:
+    labels = labels[labels != IGNORED]
+    if len(labels) and not 0 <= int(labels.min()) <= int(labels.max()) < outputs:
+        raise DataError(
+            f"The data has labels from {int(labels.min())} to {int(labels.max())}, but the "
+            f"backbone has outputs for 0 to {outputs - 1}. Renumber them, or raise num_classes."
+        )
+
+
+def checked_labels(logits: Any, labels: Tensor, classes: Sequence[str]) -> Tensor:
+    """The labels for a loss. Says how a backbone's output does not fit the data."""
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         raise SettingsError(
             "The backbone must return one tensor of logits, of shape (images, classes). "
             "Wrap it in a module that does."
         )
     outputs = logits.shape[1]
-    if outputs < len(classes):
+    if outputs < max(len(classes), 2):
         raise SettingsError(
-            f"The backbone has {outputs} outputs, but the data has {len(classes)} classes. "
-            "Give it more, or use a backbone that takes num_classes."
+            f"The backbone has {outputs} outputs, but needs one for each class label: at least "
+            f"{max(len(classes), 2)}. Give it more, or use one that takes num_classes. "
+            f"{_USE_A_MODULE}"
         )
-    try:
-        yield
-    except IndexError as error:
-        least, most = int(labels.min()), int(labels.max())
-        if 0 <= least <= most < outputs:
-            raise
-        raise DataError(
-            f"A batch has labels from {least} to {most}, but the backbone has outputs for 0 to "
-            f"{outputs - 1}. Renumber them, or raise num_classes."
-        ) from error
+    if labels.dim() == 2:
+        return labels
+    if labels.is_cpu:
+        require_labels_in_range(labels, outputs)
+        return labels
+    # A check would make the host wait, and a bad label would end CUDA's context. So the loss
+    # passes over it, and the epoch's scores report it.
+    return labels.where((labels >= 0) & (labels < outputs), IGNORED)
 
 
 def class_numbers(labels: Tensor) -> Tensor:
@@ -91,6 +108,8 @@ def numbered_classes(count: int) -> list[str]:
 
 def each_loader(loaders: Any) -> list[Any]:
     """Lightning takes one loader, or a list or dict of them."""
+    if isinstance(loaders, CombinedLoader):
+        return list(loaders.flattened)
     if isinstance(loaders, dict):
         return list(loaders.values())
     return list(loaders) if isinstance(loaders, list | tuple) else [loaders]

@@ -26,7 +26,7 @@ from .shapes import (
     require_divisible,
     require_groups,
 )
-from .storage import connectome_bits
+from .storage import connectome_bits, copies
 from .storage.wired import Wired
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -189,6 +189,7 @@ def _require_channels(x: Tensor, rank: int, in_channels: int) -> None:
 @torch.fx.wrap  # one node of a torch.fx graph, so it sees real sizes and the present connectome
 def _connectome_for(x: Tensor, bits: Tensor, rank: int, in_channels: int) -> Tensor:
     _require_channels(x, rank, in_channels)
+    copies.take_changes(bits)
     return connectome_bits.read(bits)
 
 

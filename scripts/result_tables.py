@@ -52,7 +52,7 @@ def task_name(group: Group) -> str:
         words.append(f"±{rotation:g}°")
     if shift := settings.get("data.shift"):
         words.append(f"±{shift} pixels")
-    if train_size := settings.get("data.train_size"):
+    if train_size := settings.get("training.train_size"):
         words.append(f"{train_size:,} images")
     if tested := settings.get("data.test_rotation"):
         words.append(f"trained at ±{settings['training.rotation']:g}°, tested at ±{tested:g}°")
@@ -74,7 +74,7 @@ def _casts(groups: list[Group]) -> Iterator[tuple[str, Cast]]:
 
 def _accuracy(group: Group) -> str:
     seeds = "" if len(group.runs) == 3 else f", n = {len(group.runs)}"
-    return tables.mean_and_deviation(group.percent()) + seeds
+    return tables.mean_and_deviation(group.scores()) + seeds
 
 
 def _first_columns(task: str, cast: Cast) -> dict[str, str]:
@@ -141,7 +141,7 @@ def by_task(groups: list[Group]) -> str:
 def grid(groups: list[Group]) -> str:
     """Best first. It is for choosing, so it leaves out the test accuracy."""
     metric = "val_accuracy"
-    ranked = sorted(groups, key=lambda group: statistics.mean(group.percent(metric)), reverse=True)
+    ranked = sorted(groups, key=lambda group: statistics.mean(group.scores(metric)), reverse=True)
     cells = {
         (group.settings["model.backbone.G"], group.settings["model.backbone.CMP"]): group
         for group in ranked
@@ -151,7 +151,7 @@ def grid(groups: list[Group]) -> str:
         {
             "G": str(G),
             "CMP": str(CMP),
-            "validation %": tables.mean_and_deviation(group.percent(metric)),
+            "validation %": tables.mean_and_deviation(group.scores(metric)),
             "lead over CMP = 1": tables.against(group, cells[G, 1], metric),
             f"lead over G = {least_g}": tables.against(group, cells[least_g, CMP], metric),
             "parameters": f"{group.runs[0]['parameters']:,}",

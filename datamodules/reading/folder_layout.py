@@ -17,6 +17,8 @@ _SPELLINGS = {
     "test": ("test", "testing", "tests", "tst"),
     "unclear": ("eval", "evaluation", "holdout", "heldout", "trainval"),
 }
+# A folder with one of these names wins over any other spelling of its split.
+_EXACT = {"train": ("train",), "val": ("val",), "test": ("test",)}
 
 
 @dataclass
@@ -100,16 +102,23 @@ def _find_splits(root: Path, notes: list[str]) -> dict[str, Path]:
         return {"train": root}
 
     splits: dict[str, Path] = {}
+    exact = {
+        split for folder, split in named.items() if folder.name.lower() in _EXACT.get(split, ())
+    }
     for folder, split in named.items():
-        if split == "unclear":
+        is_exact = folder.name.lower() in _EXACT.get(split, ())
+        if not is_exact and (split in exact or (split == "unclear" and len(exact) > 1)):
+            others.append(folder)  # such as test_old beside test
+        elif split == "unclear":
             raise DataError(
                 f"It is unclear which split {folder} is. Name it train, val or test, or move it."
             )
-        if split in splits:
+        elif split in splits:
             raise DataError(
                 f"{splits[split]} and {folder} are both the {split} split. Move one of them away."
             )
-        splits[split] = folder
+        else:
+            splits[split] = folder
     notes += [f"{folder} is passed over: it is not named train, val or test." for folder in others]
     # Archives often unpack to seg_train/seg_train/CLASS.
     return {

@@ -48,7 +48,7 @@ def is_image(path: PurePath) -> bool:
 
 
 @contextmanager
-def _opened(file: Path | IO[bytes], name: object) -> Iterator[ImageFile.ImageFile]:
+def opened(file: Path | IO[bytes], name: object) -> Iterator[ImageFile.ImageFile]:
     too_large = f"{name} has more than {MOST_PIXELS // 10**6} megapixels. Scale it down."
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a turned one.
@@ -85,7 +85,7 @@ def _header(image: ImageFile.ImageFile) -> Header:
 
 
 def read_header(path: Path) -> Header:
-    with _opened(path, path) as image:
+    with opened(path, path) as image:
         return _header(image)
 
 
@@ -168,7 +168,7 @@ def read_image(
     """
     height, width = (size, size) if isinstance(size, int) else size
     name = name or file
-    with _opened(file, name) as image:
+    with opened(file, name) as image:
         enough = 4 * max(height, width)
         image.draft(None, (enough, enough))  # lets a large JPEG decode at a fraction of its size
         seen = _as_seen(image, white_level, name).convert("L" if channels == 1 else "RGB")

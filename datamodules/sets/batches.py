@@ -2,14 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from lightning import Trainer
 from torch import Tensor
 
+from prcn.errors import DataError
+
+from ..transforms.augment import augmented
 from ..transforms.colours import RandomColours
 from ..transforms.corruptions import RandomCorruption
 from ..transforms.geometry import RandomTransform
@@ -29,8 +33,8 @@ def generator_for(purpose: str, *keys: int) -> torch.Generator:
 class Batches:
     """Stands in for a DataLoader, with no workers and no per-image Python.
 
-    Every process gets the same number of batches, and no image is repeated to make that so.
-    In training, order and transformations follow from the seed, the epoch and the rank alone,
+    No image is repeated. In training every process gets the same number of batches, and order and
+    transformations follow from the seed, the epoch and the rank alone,
     so a resumed run sees what an unbroken one would. Otherwise they follow from the seed alone.
     """
 
@@ -43,6 +47,8 @@ class Batches:
     passes: int = 0  # counts the epochs where there is no trainer
     colours: RandomColours = RandomColours()
     corruption: RandomCorruption = RandomCorruption()
+    augment: Sequence[Callable[..., Any]] = ()
+    fixed_seed: int | None = None  # if set, training images keep their transformations
 
     def _process(self) -> tuple[int, int, torch.device]:
         if self.trainer is None:
@@ -50,12 +56,25 @@ class Batches:
         return self.trainer.global_rank, self.trainer.world_size, self.trainer.strategy.root_device
 
     def __len__(self) -> int:
-        _, processes, _ = self._process()
+        rank, processes, _ = self._process()
         whole, left_over = divmod(len(self.images.labels), self.batch_size * processes)
-        # BatchNorm cannot train on a single image.
-        return whole + (left_over >= (2 * processes if self.training else 1))
+        if self.training:  # BatchNorm cannot train on a single image
+            return whole + (left_over >= 2 * processes)
+        if len(self.images.labels) < processes > 1:
+            raise DataError(f"{processes} processes cannot share a set of {left_over}. Use fewer.")
+        return whole + (left_over > rank)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        if not self.augment:
+            yield from self._transformed()
+            return
+        epoch = self.trainer.current_epoch if self.trainer else self.passes
+        generator = generator_for("user's augment", self.seed, epoch, self._process()[0])
+        for images, labels in self._transformed():
+            seed = int(torch.randint(2**62, (), generator=generator))
+            yield augmented(self.augment, images, labels, seed)
+
+    def _transformed(self) -> Iterator[tuple[Tensor, Tensor]]:
         rank, processes, device = self._process()
         count = len(self.images.labels)
         if self.training:
@@ -63,6 +82,8 @@ class Batches:
             self.passes += 1
             order = torch.randperm(count, generator=generator_for("order", self.seed, epoch))
             generator = generator_for("augment", self.seed, epoch, rank)
+            if self.fixed_seed is not None:
+                generator = generator_for("fixed", self.fixed_seed)
         else:
             order, generator = torch.arange(count), generator_for("test", self.seed)
         maps = self.transform.draw(count, generator)

@@ -1,15 +1,23 @@
 """What a checkpoint stores beside Lightning's own entries."""
 
+from contextlib import suppress
 from typing import Any
 
-from lightning import LightningDataModule
+from lightning import LightningDataModule, LightningModule
 
 from prcn.runs.checkpoints import FORMAT_VERSION, KEY
-from prcn.runs.constructor_arguments import RecordsArguments, as_plain
+from prcn.runs.constructor_arguments import RecordsArguments, as_plain, class_path_of
 from prcn.runs.metadata import metadata_of
+from prcn.runs.settings import model_arguments
 
 from ..loaders import data_module_of
-from .fit_to_data import take_normalization
+
+_CLASSIFIER = "prcn.lightning_modules.classifier.Classifier"
+_HYPERPARAMETERS = LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
+
+
+def _is_classifier(model: Any) -> bool:
+    return any(class_path_of(kind) == _CLASSIFIER for kind in type(model).__mro__)
 
 
 def _settings_of(part: object) -> dict[str, Any] | None:
@@ -20,14 +28,16 @@ def _settings_of(part: object) -> dict[str, Any] | None:
         return None
 
 
-def _config_of_objects(model: Any) -> dict[str, Any]:
-    """What a config would have said, for a model that is trained from Python."""
+def _classifier_from_python(model: Any) -> dict[str, Any]:
+    """Our entries for a classifier that no command built: what a config would have said."""
     metadata = metadata_of(model)
-    earlier = metadata.config or {}  # a loaded model has that of its first training
-    backbone = earlier.get("model", {}).get("backbone") or _settings_of(model.backbone)
+    earlier = metadata.config or {"model": {}}  # a loaded model has that of its first training
+    known = model_arguments(earlier)
+    as_classifier = {"backbone": known.get("backbone") or _settings_of(model.backbone)}
+    as_classifier |= model.recipe
     config = {
         "seed_everything": metadata.seed,
-        "model": {"backbone": backbone, **model.recipe},
+        "model": as_classifier,
         "trainer": {
             "max_epochs": model.trainer.max_epochs,
             "gradient_clip_val": model.trainer.gradient_clip_val,
@@ -38,43 +48,100 @@ def _config_of_objects(model: Any) -> dict[str, Any]:
             config[key] = earlier[key]
     if data := _settings_of(data_module_of(model)):
         config["data"] = data
-    return config
+    if class_path_of(type(model)) == _CLASSIFIER:
+        return {"config": config}
+
+    given = known or model.arguments
+    arguments = {name: as_classifier[name] for name in given if name in as_classifier}
+    for name in given.keys() - arguments.keys():
+        with suppress(TypeError):
+            arguments[name] = as_plain(given[name])
+    config["model"] = {"class_path": class_path_of(type(model)), "init_args": arguments}
+    definer = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    return {
+        "config": config,
+        "arguments_not_stored": sorted(given.keys() - arguments.keys()),
+        # A base Classifier gives the same logits, should the subclass not be at hand.
+        "as_classifier": as_classifier if class_path_of(definer) == _CLASSIFIER else None,
+    }
+
+
+def about_the_inputs(classifier: Any) -> dict[str, Any]:
+    metadata = metadata_of(classifier)
+    return {
+        "image_shape": list(classifier.image_shape),
+        "loader_scaling": metadata.loader_scaling,
+        "image_pipeline": metadata.image_pipeline,
+    }
+
+
+def _store_hyperparameters(checkpoint: dict[str, Any]) -> None:
+    """For `load_from_checkpoint`. save_hyperparameters() may have kept any object."""
+    for key in _HYPERPARAMETERS, LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY:
+        try:
+            if key in checkpoint:
+                checkpoint[key] = as_plain(checkpoint[key])
+        except TypeError:
+            del checkpoint[key]
+    if _HYPERPARAMETERS not in checkpoint:
+        arguments = dict(model_arguments(checkpoint[KEY]["config"]))
+        if arguments.get("backbone", {}) is None:
+            del arguments["backbone"]
+        if "'class_path'" in repr(arguments):  # an argument must be built first
+            arguments["_instantiator"] = "lightning.pytorch.cli.instantiate_module"
+        checkpoint[_HYPERPARAMETERS] = arguments
 
 
 def store(model: Any, checkpoint: dict[str, Any]) -> None:
     metadata = metadata_of(model)
-    is_from_a_command = metadata.config is not None and not metadata.is_loaded
-    checkpoint[KEY] = {
+    stored: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "config": metadata.config if is_from_a_command else _config_of_objects(model),
-        "classes": model.classes,
-        "image_shape": list(model.image_shape),
         "seed": metadata.seed,
         "seen": metadata.image_hashes,
         "data_fingerprint": metadata.data_fingerprint,
-        "loader_scaling": metadata.loader_scaling,
-        "setup_randomness": metadata.setup_random_state if is_from_a_command else None,
         "test_images_trained_on": metadata.test_images_trained_on,
+        "classes": [],
     }
-    # A data module's save_hyperparameters() may hold any object, and the config has its settings.
-    hyperparameters = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
-    try:
-        if hyperparameters in checkpoint:
-            checkpoint[hyperparameters] = as_plain(checkpoint[hyperparameters])
-    except TypeError:
-        del checkpoint[hyperparameters]
+    if _is_classifier(model):
+        stored |= {"classes": model.classes, **about_the_inputs(model)}
+    if metadata.config is not None and not metadata.is_loaded:
+        stored["config"], stored["identity"] = metadata.config, metadata.identity
+        stored["setup_randomness"] = metadata.setup_random_state
+    else:
+        stored |= _classifier_from_python(model)
+    checkpoint[KEY] = stored
+    _store_hyperparameters(checkpoint)
 
 
 def restore(model: Any, checkpoint: dict[str, Any]) -> None:
     stored, metadata = checkpoint[KEY], metadata_of(model)
-    # Once the model is set up, its hashes are also those of the present data.
+    # Once the model is set up, these two are already those of the present run.
     metadata.image_hashes = metadata.image_hashes or stored.get("seen")
-    metadata.loader_scaling = stored.get("loader_scaling")
+    metadata.identity = metadata.identity or stored.get("identity")
+    metadata.data_fingerprint = metadata.data_fingerprint or stored.get("data_fingerprint")
     metadata.setup_random_state = stored.get("setup_randomness") or metadata.setup_random_state
     metadata.test_images_trained_on = stored.get("test_images_trained_on", 0)
     if metadata.config is None or metadata.config["seed_everything"] is False:
         metadata.seed = stored["seed"]
     metadata.has_trained_weights = True
-    model.classes = stored["classes"]
-    model.image_shape = tuple(stored["image_shape"])
-    take_normalization(model, checkpoint["state_dict"]["mean"], checkpoint["state_dict"]["std"])
+    if _is_classifier(model):
+        metadata.loader_scaling = stored.get("loader_scaling")
+        metadata.image_pipeline = stored.get("image_pipeline")
+        model.classes, model.image_shape = stored["classes"], tuple(stored["image_shape"])
+        before_loading(model, checkpoint["state_dict"], "")
+
+
+def before_loading(classifier: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook of `load_state_dict`: the normalisation takes the stored number of channels."""
+    for name in "mean", "std":
+        if prefix + name in state and state[prefix + name].shape != getattr(classifier, name).shape:
+            setattr(classifier, name, state[prefix + name].to(getattr(classifier, name), copy=True))
+    if KEY in state:
+        restore(classifier, {KEY: state.pop(KEY), "state_dict": state})
+
+
+def add_to_state_dict(classifier: Any, state: dict[str, Any], *_: Any) -> None:
+    """A hook of `state_dict`, since that is all that a spawned process hands back."""
+    checkpoint: dict[str, Any] = {}
+    store(classifier, checkpoint)
+    state[KEY] = checkpoint[KEY]

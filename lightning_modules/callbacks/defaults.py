@@ -9,11 +9,13 @@ from .cuda_graph import CudaGraph
 from .divergence import StopIfDiverged
 from .fit_to_data import FitToData
 from .learning_rate import LogLearningRate, RecipeSchedule, ResumePlateauSchedulers
-from .reproducibility import RandomState, SyncProcesses
+from .reproducibility import RandomState, ResumeBetweenEpochs, StartOnOurData, SyncProcesses
 
 OF_ANY_MODULE: tuple[type[Callback], ...] = (
     SyncProcesses,
     RandomState,
+    StartOnOurData,
+    ResumeBetweenEpochs,
     ResumePlateauSchedulers,
     LogLearningRate,
     StopIfDiverged,

@@ -9,10 +9,12 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from prcn.errors import DataError
-from prcn.runs.image_hashes import after_training_on
 from prcn.runs.metadata import metadata_of
 
 from .. import loaders, recipe
+from . import checkpoint_metadata
+from .image_pipeline import pipeline_of
+from .reproducibility import is_spawned
 
 
 def take_normalization(model: Any, mean: Tensor, std: Tensor) -> None:
@@ -58,13 +60,25 @@ def _prepare_backbone(model: Any, data: Any) -> None:
         prepare(batches)
 
 
-def start_on_our_data(model: Any) -> None:
-    """Our data modules shuffle by the model's seed, and can say which images they hold."""
+def _require_one_order(classes: list[str], of_the_data_set: list[str] | None) -> None:
+    """The data module may name the classes, but it is its data set that numbers them."""
+    if of_the_data_set and of_the_data_set != classes and set(of_the_data_set) <= set(classes):
+        raise DataError(
+            f"The data module's classes are {classes}, but its data set numbers them as "
+            f"{of_the_data_set}. Give both the same classes, in the same order."
+        )
+
+
+def _learn_the_inputs(model: Any, batch: Any, loader: Any) -> None:
+    """What a data module need not say: its image shape, and what it does to a file."""
+    if not loaders.is_pair_of_tensors(batch):  # a subclass's step takes it apart
+        return
     data, metadata = loaders.data_module_of(model), metadata_of(model)
-    if hasattr(data, "image_hashes"):
-        data.training_seed = metadata.seed
-        metadata.image_hashes = after_training_on(data.image_hashes(), metadata.image_hashes)
-        metadata.data_fingerprint = data.fingerprint()
+    model.image_shape = tuple(batch[0].shape[1:])
+    if not hasattr(data, "image_hashes"):
+        metadata.loader_scaling = loaders.loader_scaling(loader, batch[0])
+        with isolate_rng(include_cuda=False):
+            metadata.image_pipeline = pipeline_of(data, loader, model.image_shape)
 
 
 def _require_the_datas_classes(model: Any, data_loaders: Any = None) -> None:
@@ -74,6 +88,7 @@ def _require_the_datas_classes(model: Any, data_loaders: Any = None) -> None:
         # A torchvision ImageFolder that lacks a class numbers the others differently.
         for loader in loaders.each_loader(data_loaders):
             require_classes(model, loaders.class_names(data, loader) or model.classes)
+            _require_one_order(model.classes, loaders.class_names(None, loader))
 
 
 class FitToData(Callback):
@@ -89,7 +104,6 @@ class FitToData(Callback):
         _require_the_datas_classes(model)
         if not model.training:  # as from prcn.load. Lightning would leave BatchNorm switched off
             nn.Module.train(model)
-        start_on_our_data(model)
 
     def on_train_start(self, trainer: Trainer, model: Any) -> None:
         _require_the_datas_classes(model, trainer.train_dataloader)
@@ -101,18 +115,22 @@ class FitToData(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Learns what a data module need not say: its image shape, its classes and its scale."""
         logit_count = model.scores["train"].logit_count  # 0 if a subclass's step keeps no scores
-        if not self._awaits_first_batch or not logit_count:
-            return
-        self._awaits_first_batch = False
-        model.classes = model.classes or loaders.numbered_classes(logit_count)
-        if not loaders.is_pair_of_tensors(batch):  # a subclass's step has taken it apart
-            return
-        model.image_shape = tuple(batch[0].shape[1:])
-        if not hasattr(loaders.data_module_of(model), "image_hashes"):
-            scaling = loaders.loader_scaling(trainer.train_dataloader, batch[0])
-            metadata_of(model).loader_scaling = scaling
+        if self._awaits_first_batch and logit_count:
+            self._awaits_first_batch = False
+            model.classes = model.classes or loaders.numbered_classes(logit_count)
+            _learn_the_inputs(model, batch, trainer.train_dataloader)
+
+    def on_test_batch_start(
+        self, trainer: Trainer, model: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        """`predict` is to do as the test does, which may crop where the training augments."""
+        if batch_idx == dataloader_idx == 0:
+            _learn_the_inputs(model, batch, loaders.each_loader(trainer.test_dataloaders)[0])
+
+    def teardown(self, trainer: Trainer, model: Any, stage: str) -> None:
+        if stage == "fit" and is_spawned(trainer):
+            model.register_state_dict_post_hook(checkpoint_metadata.add_to_state_dict)
 
     def on_validation_start(self, trainer: Trainer, model: Any) -> None:
         _require_the_datas_classes(model, trainer.val_dataloaders)

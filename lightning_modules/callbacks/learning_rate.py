@@ -1,7 +1,9 @@
 """Sets, logs and resumes the learning rate."""
 
+import warnings
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -14,8 +16,24 @@ from prcn.runs.metadata import metadata_of
 class RecipeSchedule(Callback):
     """Sets the recipe's rate before each step, until a scheduler or a callback takes over."""
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, model: Any) -> None:
         self._epochs = trainer.max_epochs or 0  # read now, since SWA adds one
+        if not trainer.lr_scheduler_configs and model.make_optimizer is None:
+            self._adopt_groups(trainer, model.recipe["lr"])
+
+    def _adopt_groups(self, trainer: Trainer, recipes_lr: float) -> None:
+        """A subclass's own optimiser follows the schedule if it starts from the recipe's rate."""
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                if group["lr"] == recipes_lr:
+                    group[LAST_SCHEDULED] = recipes_lr
+                else:
+                    warnings.warn(
+                        f"configure_optimizers sets a rate of {group['lr']}, which is not the "
+                        f"recipe's lr of {recipes_lr}, so the recipe's schedule leaves it alone. "
+                        "Use recipe['lr'] to follow the schedule, or return a scheduler.",
+                        stacklevel=1,
+                    )
 
     def _scheduled_groups(self, trainer: Trainer) -> list[dict[str, Any]]:
         if trainer.lr_scheduler_configs:
@@ -29,7 +47,10 @@ class RecipeSchedule(Callback):
             raise SettingsError(
                 "The schedule is set in fractions of the epochs: set --trainer.max_epochs."
             )
-        for group in groups:  # today's settings win over a checkpoint's
+        is_the_only_group = sum(len(each.param_groups) for each in trainer.optimizers) == 1
+        for group in (
+            groups if is_the_only_group else []
+        ):  # today's settings win over a checkpoint's
             group.update(trainer.optimizers[0].defaults)
             group[LAST_SCHEDULED] = group["lr"]
 
@@ -61,7 +82,11 @@ class LogLearningRate(Callback):
         metadata_of(pl_module).last_lr = float(optimizer.param_groups[0]["lr"])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        pl_module.log("lr", metadata_of(pl_module).last_lr, sync_dist=True)
+        # Not through `log`, which would refuse a module's own call with that name.
+        lr = metadata_of(pl_module).last_lr
+        trainer.callback_metrics["lr"] = torch.tensor(lr, dtype=torch.float64, device="cpu")
+        for logger in trainer.loggers:
+            logger.log_metrics({"lr": lr}, step=max(trainer.global_step - 1, 0))
 
 
 class ResumePlateauSchedulers(Callback):

@@ -14,8 +14,9 @@ from prcn.runs.settings import dotted
 from prcn.runs.writing import write_text
 
 from ..classifier import Classifier
-from ..loaders import class_numbers, images_and_labels
+from ..loaders import is_pair_of_tensors
 from .confusion_figure import confusion_figure
+from .reproducibility import is_spawned
 from .run_folder import RunFolder
 
 _SAMPLES = 16
@@ -33,7 +34,8 @@ def _run_id(folder: Path | None) -> str:
 def _start_run(folder: Path | None, config: dict[str, Any]) -> Any:
     import wandb
 
-    options: dict[str, Any] = {"name": folder and folder.name, "dir": folder or "."}
+    options: dict[str, Any] = {"name": config.get("name") or (folder and folder.name)}
+    options["dir"] = folder or "."
     run_id = _run_id(folder)
     # An agent sets the project, the id and the swept values, and W&B warns if we do so too.
     is_in_a_sweep = bool({"WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH"} & set(os.environ))
@@ -64,7 +66,6 @@ class WandbLogging(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.logger is not None:
             return
-        assert isinstance(pl_module, Classifier)
         path = None
         if self._folder is not None:
             self._folder.setup(trainer, pl_module, stage)  # Lightning would call it after this one
@@ -80,26 +81,33 @@ class WandbLogging(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self.logger is None or self._samples_logged:
+        is_classifier = isinstance(pl_module, Classifier) and is_pair_of_tensors(batch)
+        if self.logger is None or self._samples_logged or not is_classifier:
             return
         self._samples_logged = True
-        assert isinstance(pl_module, Classifier)
-        images, labels = (part[:_SAMPLES].cpu() for part in images_and_labels(batch))
+        images, labels = (part[:_SAMPLES].cpu() for part in batch)
         if images.dim() != 4 or images.shape[1] not in (1, 3):
             return
         # A user's loader may have normalised them.
         least, most = min(0, float(images.min())), max(1, float(images.max()))
         pixels = ((images.float() - least) / (most - least) * 255).round().byte()
-        names = dict(enumerate(pl_module.classes))
-        captions = [names.get(label, str(label)) for label in class_numbers(labels).tolist()]
+        names = dict(enumerate(vars(pl_module)["classes"]))
+        rows = labels.reshape(len(labels), -1)
+        numbers = rows.argmax(1) if rows.shape[1] > 1 else rows[:, 0]
+        captions = [names.get(label, str(label)) for label in numbers.tolist()]
         pictures = list(pixels.permute(0, 2, 3, 1).numpy())
         self.logger.log_image("sample_inputs", pictures, caption=captions)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Classifier)
+        if not isinstance(pl_module, Classifier):
+            return
         matrix = pl_module.scores["test"].confusion
         if self.logger and matrix is not None and trainer.is_global_zero:
             self.logger.log_image("confusion_matrix", [confusion_figure(matrix, pl_module.classes)])
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if is_spawned(trainer):  # the main process takes the run up again, for the test
+            self.finish({})
 
     def finish(self, result: dict[str, Any] | None) -> None:
         """Closes the run, as failed if there is no result."""

@@ -107,11 +107,19 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 class ModuleWithStateHooks(nn.Module):
     """Tells a subclass of loads and casts. A registered hook would be missing from old pickles."""
 
+    def after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        """May add to a state dict, unless that is one of the module's very tensors."""
+
     def before_loading(self, state: dict[str, Any], prefix: str) -> None:
         """May change the state dict that this module is about to load."""
 
     def after_conversion(self, buffers_before: dict[str, Any]) -> None:
         """Follows `to`, `half`, `to_empty` and their like."""
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:  # type: ignore[override]
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if not keep_vars:
+            self.after_saving(state, prefix)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self.before_loading(state, prefix)

@@ -7,6 +7,7 @@ never a permutation, so it is refused.
 
 import ctypes
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,10 +60,14 @@ def read(bits: Tensor) -> Tensor:
     return decode(bits)
 
 
+def content_of(tensor: Tensor) -> bytes:
+    dense = tensor.contiguous()
+    return ctypes.string_at(dense.data_ptr(), dense.nbytes)
+
+
 def _read_on_cpu(bits: Tensor) -> Tensor:
     """Comparing is quicker than decoding. A version counter would miss writes through `.data`."""
-    dense = bits.contiguous()
-    content = ctypes.string_at(dense.data_ptr(), dense.nbytes)
+    content = content_of(bits)
     last_content, indices = _last_read_on_cpu.get(bits, (None, None))
     if content != last_content:
         with torch.inference_mode(False):  # a later call may save them for its backward pass
@@ -105,6 +110,12 @@ def _is_compiled_to_run() -> bool:
 _read_on_gpu_operator = define("read_connectome", _read_on_gpu, decode)
 
 
+def is_permutation(indices: Tensor) -> bool:
+    """But for the rounding errors of an average."""
+    expected = torch.arange(indices.numel(), dtype=torch.float64)
+    return torch.allclose(indices.cpu().double().flatten().sort().values, expected, atol=1e-3)
+
+
 def from_indices_in_state(indices: Tensor) -> Tensor:
     """The bits of a state dict's `connectome`, which is a float if state dicts were averaged."""
     if indices.is_floating_point() and not indices.is_meta:
@@ -118,16 +129,40 @@ def from_indices_in_state(indices: Tensor) -> Tensor:
     return encode(indices.long())
 
 
-def with_connectome_bits(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """A state dict with each `connectome` of indices under the key and in the form of `model`'s.
+def leave_only_bits(state: dict[str, Any], prefix: str, present: Tensor) -> None:
+    """A state dict may have a layer's wiring as bits, as indices or as both. One may be edited."""
+    key = prefix + "connectome_bits"
+    indices, bits = state.pop(prefix + "connectome", None), state.get(key)
+    if indices is None:
+        return
+    if bits is None:
+        # With its filters, our own copy is alone only if the bits were left out on purpose.
+        if not (indices.dtype == torch.float64 and prefix + "weight" in state):
+            state[key] = from_indices_in_state(indices)
+    elif not indices.is_floating_point() and not indices.is_meta:
+        state[key] = from_indices_in_state(indices)
+    elif not indices.is_meta and is_permutation(indices):  # else a cast has spoilt them
+        stored, given = decode(bits).cpu(), indices.round().long().cpu()
+        own = given if present.is_meta else decode(present).cpu()
+        if torch.equal(stored, own):
+            state[key] = encode(given).to(bits.device)
+        elif not torch.equal(given, stored) and not torch.equal(given, own):
+            warnings.warn(
+                f"'{key}' and '{prefix}connectome' differ, and the first is loaded. To load the "
+                "second, give it as integers.",
+                stacklevel=2,
+            )
 
-    `load_state_dict` takes either form. This is for code that matches keys and shapes first.
+
+def with_connectome_bits(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """A state dict with each wiring under the keys and in the forms of `model`'s.
+
+    `load_state_dict` takes any form. This is for code that matches keys and shapes first.
     """
-    own_keys = model.state_dict().keys()
-    updated = {}
-    for key, value in state.items():
-        if key.rpartition(".")[2] == "connectome" and f"{key}_bits" in own_keys:
-            updated[f"{key}_bits"] = from_indices_in_state(value)
-        else:
-            updated[key] = value
+    updated = dict(state)
+    for name, bits in model.named_buffers(remove_duplicate=False):
+        if name.rpartition(".")[2] == "connectome_bits":
+            leave_only_bits(updated, name.removesuffix("connectome_bits"), bits)
+            if name in updated:
+                updated[name.removesuffix("_bits")] = decode(updated[name]).double()
     return updated

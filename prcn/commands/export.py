@@ -12,7 +12,7 @@ from prcn.runs.metadata import metadata_of
 from prcn.runs.writing import replacing
 
 from . import parser_for
-from .loading import image_shape, load
+from .loading import image_shape, load, require_classifier
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -30,7 +30,7 @@ def run(command: str, arguments: list[str]) -> None:
             "ONNX export needs more packages. Run: pip install onnx 'onnxscript>=0.6'"
         )
 
-    model = load(options.checkpoint)
+    model = require_classifier(load(options.checkpoint), "export")
     set_backend(model, "reference")
     example = torch.zeros(2, *image_shape(model))
     free_batch = ({0: torch.export.Dim("batch")},)

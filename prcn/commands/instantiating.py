@@ -1,17 +1,24 @@
 """Makes objects from the `class_path` and `init_args` that configs and checkpoints hold."""
 
+import pkgutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from lightning import LightningModule
 from lightning.pytorch.cli import instantiate_class
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from prcn import lightning_modules
 from prcn.errors import SettingsError
 from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.recipe import scheduler_settings
+from prcn.runs.settings import model_arguments
 
 _PARSER_CHATTER = ("Does not validate against", "Subtypes:", "Errors:", "Given value type")
+_RUNTIME_PARTS = ("logger", "profiler", "strategy", "accelerator")
 
 
 def without_chatter(message: str) -> str:
@@ -21,12 +28,13 @@ def without_chatter(message: str) -> str:
     return "\n  ".join(dict.fromkeys(line for line in causes if "NoneType" not in line))
 
 
-def _parse(parser: ArgumentParser, settings: dict[str, Any]) -> Any:
+def _parse(parser: ArgumentParser, settings: dict[str, Any], name: str = "") -> Any:
     try:
         return parser.parse_object({"value": settings})
     except ArgumentError as error:
         raise SettingsError(
-            f"{settings['class_path']} cannot be built here: {without_chatter(str(error))}\n"
+            f"{name or settings['class_path']} cannot be built here: "
+            f"{without_chatter(str(error))}\n"
             "A class of your own must be importable: run from its folder, or set PYTHONPATH."
         ) from error
 
@@ -42,6 +50,49 @@ def build(kind: type, settings: dict[str, Any]) -> Any:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_function_arguments(function, fail_untyped=False)
     return parser.instantiate(_parse(parser, settings)).value
+
+
+def find_model_class(class_path: Any) -> type[LightningModule]:
+    try:
+        is_bundled = class_path in lightning_modules.__all__
+        prefix = "prcn.lightning_modules." if is_bundled else ""
+        kind = pkgutil.resolve_name(f"{prefix}{class_path}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingsError(
+            f"The model's class {class_path} cannot be imported ({error}). "
+            "Run from its folder, or set PYTHONPATH."
+        ) from error
+    if not isinstance(kind, type) or not issubclass(kind, LightningModule):
+        raise SettingsError(
+            f"{class_path} is no LightningModule. A network goes in --model.backbone."
+        )
+    return kind
+
+
+def build_model(config: dict[str, Any], **given: Any) -> LightningModule:
+    """The config's LightningModule. `given` are arguments that no config can hold."""
+    class_path = config["model"].get("class_path")
+    kind = find_model_class(class_path) if class_path else Classifier
+    arguments = {name: x for name, x in model_arguments(config).items() if name not in given}
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(
+        kind, "value", skip=set(given), instantiate=False, fail_untyped=False
+    )
+    parsed = _parse(parser, arguments, kind.__name__)
+    built = parser.instantiate(parsed, instantiate_groups=False).get("value", Namespace())
+    return kind(**built.as_dict(), **given)
+
+
+def classes_named_in(value: Any) -> Iterator[type]:
+    """Of each `class_path` in a config, but for those of loggers and other runtime-only parts."""
+    if isinstance(value, list):
+        for item in value:
+            yield from classes_named_in(item)
+    elif isinstance(value, dict):
+        if isinstance(value.get("class_path"), str):
+            named = pkgutil.resolve_name(value["class_path"])
+            yield from [named] if isinstance(named, type) else []
+        yield from classes_named_in([x for key, x in value.items() if key not in _RUNTIME_PARTS])
 
 
 @dataclass
@@ -67,10 +118,41 @@ class Factory:
             raise SettingsError(f"{init['class_path']} refuses its settings: {error}") from error
 
 
-def use_configured_optimizer(model: Classifier, config: dict[str, Any]) -> None:
-    """--optimizer and --lr_scheduler take the place of the model's recipe."""
+@dataclass
+class _ConfigureOptimizers:
+    """Stands in for a module's own method."""
+
+    model: LightningModule
+    make_optimizer: Factory
+    make_scheduler: Factory | None
+    interval: str
+
+    def __call__(self) -> Any:
+        optimizer = self.make_optimizer(self.model.parameters())
+        if self.make_scheduler is None:
+            return optimizer
+        scheduler = self.make_scheduler(optimizer)
+        settings = scheduler_settings(scheduler, self.interval, self.model.trainer)
+        return {"optimizer": optimizer, "lr_scheduler": settings}
+
+
+def use_configured_optimizer(model: LightningModule, config: dict[str, Any]) -> None:
+    """--optimizer and --lr_scheduler take the place of the model's own."""
+    optimizer = scheduler = None
+    interval = config.get("lr_scheduler_interval") or "epoch"
     if config.get("optimizer"):
-        model.make_optimizer = Factory(Optimizer, "params", config["optimizer"])
+        optimizer = Factory(Optimizer, "params", config["optimizer"])
     if config.get("lr_scheduler"):
-        model.make_scheduler = Factory(LRScheduler, "optimizer", config["lr_scheduler"])
-        model.scheduler_interval = config.get("lr_scheduler_interval") or "epoch"
+        scheduler = Factory(LRScheduler, "optimizer", config["lr_scheduler"])
+    if isinstance(model, Classifier) and (optimizer or scheduler):
+        model.make_optimizer, model.make_scheduler = optimizer, scheduler
+        model.scheduler_interval = interval
+    if type(model).configure_optimizers is Classifier.configure_optimizers:
+        return
+    if optimizer is not None:
+        configure = _ConfigureOptimizers(model, optimizer, scheduler, interval)
+        vars(model)["configure_optimizers"] = configure
+    elif scheduler is not None and not isinstance(model, Classifier):
+        raise SettingsError(
+            f"{type(model).__name__} makes its own optimiser, so --lr_scheduler needs --optimizer."
+        )

@@ -11,7 +11,7 @@ from prcn.errors import DivergedError, MissingFileError, SettingsError
 from prcn.runs.tables import write_csv
 
 from . import parser_for
-from .loading import default_device, load, preprocess
+from .loading import default_device, load, preprocess, require_classifier
 
 _BATCH = 64
 
@@ -34,7 +34,7 @@ def run(command: str, arguments: list[str]) -> None:
         raise MissingFileError(
             f"There are no images at {source}. Give --input a file or a folder of them."
         )
-    model = load(options.ckpt_path).to(default_device())
+    model = require_classifier(load(options.ckpt_path), "predict").to(default_device())
 
     rows, problems = [], []
     for start in tqdm(range(0, len(paths), _BATCH), desc="Predicting", unit="batch", disable=None):

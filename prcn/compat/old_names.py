@@ -93,6 +93,9 @@ MOVED_NAMES = {
     "prcn.datamodules.transforms": _now_in(
         "datamodules.transforms.geometry", "RandomTransform inverse_maps warp"
     ),
+    "prcn.lightning_modules.callbacks.fit_to_data": _now_in(
+        "lightning_modules.callbacks.reproducibility", "start_on_our_data"
+    ),
     "prcn.lightning_modules.callbacks.learning_rate": {
         "lightning_settings": "prcn.lightning_modules.recipe:scheduler_settings"
     },

@@ -45,6 +45,7 @@ class OldClassifierAttributes:
     def __setstate__(self, state: dict[str, Any]) -> None:
         old = {name: state.pop(name) for name in list(state) if name in _OLD_ATTRIBUTES}
         state["recipe"] = {"freeze": [], "cuda_graph": False} | state["recipe"]
+        state["scores"] = _find("lightning_modules.metrics:StageScores")(state["scores"])
         state.setdefault("run_metadata", _find("runs.metadata:RunMetadata")())
         super().__setstate__(state)  # type: ignore[misc]
         for name, value in old.items():

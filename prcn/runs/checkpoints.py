@@ -6,16 +6,18 @@ import io
 import pathlib
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
 from prcn.compat.formats import upgrade_format_1
 from prcn.errors import CheckpointError, MissingFileError
 
+from .files import LAST, PENDING
 from .writing import replacing
 
 KEY = "prcn"  # our entry in Lightning's checkpoint; checkpoint_metadata.py says what is in it
@@ -23,6 +25,7 @@ FORMAT_VERSION = 2
 # A key in the optimiser's groups: the rate that the recipe's schedule set last. The schedule leaves
 # a group alone that lacks it, or whose rate something else has changed since.
 LAST_SCHEDULED = "last_scheduled_lr"
+_WEIGHTS_OF_A_SPAWNED_PROCESS = ".temp.ckpt"  # as Lightning hands them to the main one
 
 # Callbacks and data modules often store these. Building one runs no code of the file's choosing.
 _HARMLESS: list[Any] = [
@@ -104,22 +107,50 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     Args:
         for_scoring: Leave out the state of the training's callbacks when loading.
+        add_metadata: Adds our entry to a checkpoint whose module has not.
+        users_plugin: Such as `AsyncCheckpointIO`. It writes all but the run's own checkpoints,
+            whose order matters.
     """
 
-    def __init__(self, for_scoring: bool = False) -> None:
+    def __init__(
+        self,
+        for_scoring: bool = False,
+        add_metadata: Callable[[dict[str, Any]], None] | None = None,
+        users_plugin: CheckpointIO | None = None,
+    ) -> None:
         super().__init__()
-        self._for_scoring = for_scoring
+        self._for_scoring, self._add_metadata = for_scoring, add_metadata
+        self._users_plugin = users_plugin
+        if isinstance(users_plugin, AsyncCheckpointIO) and users_plugin.checkpoint_io is None:
+            users_plugin.checkpoint_io = AtomicCheckpointIO()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         # Lightning saves one of these when Slurm requeues a job, and loads it into any later job
         # unasked. It is from the middle of an epoch. The job resumes from last.ckpt instead.
-        if not Path(path).name.startswith("hpc_ckpt_"):
+        if Path(path).name.startswith("hpc_ckpt_"):
+            return
+        is_whole = Path(path).name != _WEIGHTS_OF_A_SPAWNED_PROCESS
+        if is_whole and KEY not in checkpoint and self._add_metadata is not None:
+            self._add_metadata(checkpoint)
+        is_the_runs_own = Path(path).match(LAST) or Path(path).match(PENDING)
+        if self._users_plugin is not None and is_whole and not is_the_runs_own:
+            self._users_plugin.save_checkpoint(checkpoint, path, storage_options)
+        else:
             write_checkpoint(checkpoint, Path(path))
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        if Path(path).name == _WEIGHTS_OF_A_SPAWNED_PROCESS:
+            return dict(_load(Path(path)))
         checkpoint = read_checkpoint(path)
         if self._for_scoring:
             checkpoint.pop("callbacks", None)
         return checkpoint
+
+    def remove_checkpoint(self, path: Any) -> None:
+        (self._users_plugin or super()).remove_checkpoint(path)
+
+    def teardown(self) -> None:
+        if self._users_plugin is not None:
+            self._users_plugin.teardown()

@@ -11,6 +11,7 @@ CONFUSION = "confusion.png"
 CHECKPOINTS = "checkpoints"
 LAST = f"{CHECKPOINTS}/last.ckpt"
 BEST = f"{CHECKPOINTS}/best.ckpt"
+PENDING = f"{CHECKPOINTS}/.pending.ckpt"  # an epoch that last.ckpt has yet to commit
 CALLBACK_CHECKPOINTS = f"{CHECKPOINTS}/callbacks"  # those of a user's ModelCheckpoint
 SLURM_JOB = "slurm_job"
 # A sweep adds these.

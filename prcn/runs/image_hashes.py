@@ -21,6 +21,11 @@ def leaks(earlier: Record, now: Record, part: str) -> int:
     return int((was_trained_on & ~torch.isin(images, earlier.get(part, _NONE))).sum())
 
 
+def copies(record: Record, training_images: int, part: str) -> int:
+    """Counts a split's images that the present training set holds too. That comes first."""
+    return int(torch.isin(record.get(part, _NONE), record["train"][:training_images]).sum())
+
+
 def after_training_on(now: Record, earlier: Record | None) -> Record:
     if earlier is None:
         return now

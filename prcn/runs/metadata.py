@@ -18,11 +18,13 @@ class RunMetadata:
     # Of the shuffling and the augmentation.
     seed: int = field(default_factory=lambda: torch.initial_seed() % 2**32)
     last_lr: float = 0.0  # of this epoch's latest optimiser step
+    identity: dict[str, Any] | None = None  # as `Identity.record` gives it
     image_hashes: Record | None = None
     data_fingerprint: str | None = None
     test_images_trained_on: int = 0  # by the checkpoint that this run started from
     setup_random_state: State | None = None  # under which the data was first set up
     loader_scaling: dict[str, Any] | None = None  # how a user's loader scales its images
+    image_pipeline: dict[str, list[Any]] | None = None  # and what else it does to a file
 
 
 def metadata_of(model: nn.Module) -> RunMetadata:

@@ -26,15 +26,22 @@ def refuse_divergence(result: dict[str, Any]) -> None:
             raise DivergedError(f"it diverged: its {name} is {value}")
 
 
-def logged_numbers(folder: Path) -> dict[str, float]:
-    """Those in result.json, and the last in each other column of metrics.csv, if finite."""
-    last = {}
+def read_history(folder: Path) -> list[dict[str, float]]:
+    """The numbers in each row of metrics.csv."""
+    rows: list[dict[str, float]] = []
     if (folder / METRICS).exists():
         with (folder / METRICS).open(encoding="utf-8", errors="replace", newline="") as file:
             for row in csv.DictReader(file):
+                rows.append({})
                 for name, text in row.items():
                     with contextlib.suppress(TypeError, ValueError):  # a blank, or text
-                        last[name] = float(text)
+                        rows[-1][name] = float(text)
+    return rows
+
+
+def logged_numbers(folder: Path) -> dict[str, float]:
+    """Those in result.json, and the last in each other column of metrics.csv, if finite."""
+    last = {name: value for row in read_history(folder) for name, value in row.items()}
     result = read_result(folder)
     refuse_divergence(result)
     last |= {name: value for name, value in result.items() if type(value) in (int, float)}

@@ -22,6 +22,12 @@ def dotted(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def model_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """They lie directly under `model`, unless that names another class than `Classifier`."""
+    model: dict[str, Any] = config["model"]
+    return model.setdefault("init_args", {}) if "class_path" in model else model
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a file. Each error names the file."""
     if path.stat().st_size > MOST_BYTES:

@@ -20,6 +20,6 @@ def _as_text(value: Any) -> Any:
 def write_csv(path: Path, rows: Sequence[dict[str, Any]], columns: Sequence[str] = ()) -> None:
     text = io.StringIO()
     table = csv.DictWriter(text, columns or list({name: None for row in rows for name in row}))
-    table.writeheader()
+    table.writerow({name: _as_text(name) for name in table.fieldnames})
     table.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
     write_text(path, text.getvalue())

@@ -4,6 +4,7 @@ import copy
 import io
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -128,6 +129,16 @@ def test_casts_and_moves_leave_it_alone(change):
     torch.testing.assert_close((layer.connectome, layer.connectome_bits), (indices, bits))
 
 
+def load_with(layer, **changes):
+    layer.load_state_dict(layer.state_dict() | changes)
+
+
+def reloaded(layer):
+    new = PRCConv2d(3, 4, 3, G=8, CMP=2)
+    new.load_state_dict(layer.state_dict())
+    return new
+
+
 @pytest.mark.parametrize(
     "rewire",
     [
@@ -136,17 +147,61 @@ def test_casts_and_moves_leave_it_alone(change):
         lambda layer, other: layer.connectome.data.copy_(other.connectome),
         lambda layer, other: setattr(layer.connectome, "data", other.connectome),
         lambda layer, other: layer.connectome.__setitem__(slice(None), other.connectome),
+        lambda layer, other: layer.connectome.view(4, 6).T.copy_(other.connectome.view(4, 6).T),
+        lambda layer, other: layer.connectome.detach()[:].copy_(other.connectome),
+        lambda layer, other: [
+            part.copy_(new)
+            for part, new in zip(layer.connectome.chunk(2), other.connectome.chunk(2), strict=True)
+        ],
+        lambda layer, other: np.copyto(layer.connectome.numpy(), other.connectome.numpy()),
+        lambda layer, other: np.copyto(np.asarray(layer.connectome[:]), other.connectome.numpy()),
+        lambda layer, other: layer.state_dict()["connectome"].copy_(other.connectome),
+        lambda layer, other: load_with(layer, connectome=other.connectome),
+        lambda layer, other: load_with(layer, connectome=other.state_dict()["connectome"]),
+        lambda layer, other: load_with(layer, connectome_bits=other.connectome_bits),
         lambda layer, other: layer.connectome_bits.data.copy_(other.connectome_bits),
         lambda layer, other: layer.load_state_dict({"connectome": other.connectome}, strict=False),
     ],
 )
-def test_rewiring(rewire):
+@pytest.mark.parametrize("then", [lambda layer: layer, copy.deepcopy, nn.Module.float, reloaded])
+def test_rewiring(rewire, then):
     layer, x = PRCConv2d(3, 4, 3, G=8, CMP=2), torch.randn(2, 3, 5, 5)
     other = copy.deepcopy(layer)
     other.connectome = torch.randperm(24)
     assert not torch.equal(layer(x), other(x))
     rewire(layer, other)
-    assert torch.equal(layer(x), other(x))
+    assert torch.equal(then(layer)(x), other(x))
+
+
+def test_an_array_that_is_kept_goes_on_rewiring():
+    layer = large_layer()
+    array = layer.connectome.numpy()
+    for seed in 1, 2:
+        array[:] = large_layer(seed).connectome
+        assert torch.equal(layer.connectome, large_layer(seed).connectome)
+
+
+def test_a_state_dict_that_is_kept_follows_the_layer():
+    layer = large_layer()
+    kept = layer.state_dict()
+    layer.load_state_dict(large_layer(seed=1).state_dict())
+    layer.load_state_dict(kept)
+    assert torch.equal(layer.connectome, large_layer(seed=1).connectome)
+
+
+def test_two_wirings_in_one_state_dict_get_a_warning():
+    layer, first, second = (large_layer(seed) for seed in range(3))
+    with pytest.warns(UserWarning, match="give it as integers"):
+        layer.load_state_dict(first.state_dict() | {"connectome": second.connectome.double()})
+    assert torch.equal(layer.connectome, first.connectome)
+
+
+def test_a_layer_keeps_its_wiring_if_the_bits_are_left_out():
+    layer, state = large_layer(), large_layer(seed=1).state_dict()
+    del state["connectome_bits"]
+    with pytest.warns(UserWarning, match="without its connectome"):
+        layer.load_state_dict(state, strict=False)
+    assert torch.equal(layer.connectome, large_layer().connectome)
 
 
 def check_that_ddp_broadcasts_it(rank, store):

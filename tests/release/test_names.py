@@ -40,6 +40,7 @@ REMOVED = {
     "ops.shortcuts": {"kernels_apply", "kernels_are_wanted"},
     "ops.surroundings": {"kernels_apply"},
     "ops.whole_layer": {"try_shortcut"},
+    "sweep.building": {"build_point"},
 }
 
 

@@ -45,7 +45,7 @@ def write_run(
 
 def report(source, out, *flags):
     prcn("report", source, f"--out={out}", *flags)
-    lines = (out / "report.md").read_text().splitlines()
+    lines = (out / "report.md").read_text().replace("**", "").splitlines()
     return [[cell.strip() for cell in line.split(" | ")] for line in (x.strip("| ") for x in lines)]
 
 

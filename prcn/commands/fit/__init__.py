@@ -4,6 +4,8 @@ parsing.py reads the arguments, assembling.py builds the data and the model from
 builds the Trainer, and running.py runs it.
 """
 
+import os
+
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from prcn.commands.allocator import keep_freed_memory
@@ -18,6 +20,8 @@ __all__ = ["Parser", "TrainingCLI", "run"]
 
 def run(command: str, arguments: list[str]) -> None:
     keep_freed_memory()
+    if command != "fit" and int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0):
+        return  # one process scores, however many a launcher has started
     try:
         TrainingCLI(command, arguments).execute()
     except requeue.AlreadyFinished as finished:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,12 +29,15 @@ def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr, flush=True)
 
 
+def _classes_and_shape(classes: Sequence[str], shape: Sequence[int]) -> str:
+    names = ", ".join(map(str, classes[:_MOST_CLASSES_LISTED]))
+    more = ", ..." if len(classes) > _MOST_CLASSES_LISTED else ""
+    return f"{len(classes)} classes: {names}{more}\nImages of {'×'.join(map(str, shape))}"
+
+
 def describe(data: ImageDataModule) -> str:
-    names = ", ".join(map(str, data.classes[:_MOST_CLASSES_LISTED]))
-    more = ", ..." if len(data.classes) > _MOST_CLASSES_LISTED else ""
     counts = [f"{part} {len(data.sets[part].labels):,}" for part in _SET_NAMES if part in data.sets]
-    shape = "×".join(map(str, data.image_shape))
-    return f"{len(data.classes)} classes: {names}{more}\nImages of {shape}: {', '.join(counts)}"
+    return f"{_classes_and_shape(data.classes, data.image_shape)}: {', '.join(counts)}"
 
 
 def _loaded(settings: dict[str, Any]) -> ImageDataModule:
@@ -125,7 +129,9 @@ class TrainedOn:
         is_same = all(image_hashes.is_same(then, now, part) for part in parts)
         if resuming:
             is_same = is_same and bool(torch.isin(now["train"], then["train"]).all())
-            if not is_same and self.settings == self.stored_settings:
+            # With a fingerprint, `RecordIdentity` has the last word.
+            has_no_fingerprint = not self.checkpoint[KEY].get("data_fingerprint")
+            if not is_same and has_no_fingerprint and self.settings == self.stored_settings:
                 raise DataError(
                     f"{changed}, so the run cannot go on as it began. Restore the data, start a "
                     "new run with --init_from, or give --allow_changed_data=true."
@@ -146,7 +152,7 @@ class DataChecks(Callback):
         self._started_from = started_from  # --init_from
         self._is_done = False
 
-    def _notes_on_the_start(self, model: Classifier, data: ImageDataModule) -> list[str]:
+    def _notes_on_the_start(self, model: LightningModule, data: ImageDataModule) -> list[str]:
         if self._started_from is None:
             return []
         path, count = self._started_from.path, self._started_from.test_images_trained_on(data)
@@ -157,12 +163,12 @@ class DataChecks(Callback):
         return [leak] if count else []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        assert isinstance(pl_module, Classifier)
         data = data_module_of(pl_module)
         if self._is_done or not isinstance(data, ImageDataModule):
             return
         self._is_done = True
-        require_classes(pl_module, list(map(str, data.classes)))
+        if isinstance(pl_module, Classifier):
+            require_classes(pl_module, list(map(str, data.classes)))
         notes = self._notes_on_the_start(pl_module, data)
         if self._trained_on is not None:
             parts = {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}[self._command]
@@ -173,3 +179,21 @@ class DataChecks(Callback):
                 notes += data.notes()
             for text in notes:
                 note(text)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        data, hashes = data_module_of(pl_module), metadata_of(pl_module).image_hashes
+        if isinstance(data, ImageDataModule) and hashes and trainer.is_global_zero:
+            for part in "val", "test":
+                if copies := image_hashes.copies(hashes, len(data.sets["train"].labels), part):
+                    note(
+                        f"{copies:,} of the {len(hashes[part]):,} {_SET_NAMES[part]} images are "
+                        "copies of training images, so their score will be high."
+                    )
+
+    def on_train_batch_end(self, trainer: Trainer, model: LightningModule, *_: Any) -> None:
+        """Says once what was inferred from a user's data module."""
+        is_inferred = not isinstance(data_module_of(model), ImageDataModule)
+        if not self._is_done and is_inferred and isinstance(model, Classifier):
+            self._is_done = True
+            if trainer.is_global_zero:
+                print(_classes_and_shape(model.classes, model.image_shape), flush=True)

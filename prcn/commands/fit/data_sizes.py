@@ -24,7 +24,7 @@ class DataSizes:
     classes: list[str]
 
 
-def _one_process_trainer() -> Trainer:
+def cpu_trainer() -> Trainer:
     """For a data module that asks its trainer for the world size, say."""
     with messages_hidden():
         return Trainer(accelerator="cpu", logger=False, plugins=[LightningEnvironment()])
@@ -36,7 +36,7 @@ def sizes_of(data: LightningDataModule, settings: dict[str, Any]) -> DataSizes:
     # A copy is set up, since Lightning will set up the real one, and twice may not be the same.
     with isolate_rng(include_cuda=False):
         copy = build(LightningDataModule, settings)
-        copy.trainer = _one_process_trainer()
+        copy.trainer = cpu_trainer()
         # There is no real Trainer yet to let one process download at a time.
         with FileLock(Path(tempfile.gettempdir(), f"prcn-{getpass.getuser()}-prepare.lock")):
             copy.prepare_data()
@@ -56,12 +56,14 @@ def leaves_sizes_open(backbone: dict[str, Any]) -> bool:
     return any(backbone.get(name, 0) is None for name in ("in_channels", "num_classes"))
 
 
-def fill_in(backbone: dict[str, Any], sizes: DataSizes) -> None:
+def fill_in(backbone: dict[str, Any], sizes: DataSizes, check: bool = True) -> None:
     """`backbone` holds the backbone's arguments. Those left at None get the data's."""
     classes = len(sizes.classes)
     for name, value in ("in_channels", sizes.channels), ("num_classes", classes):
         if name in backbone and backbone[name] is None:
             backbone[name] = value
+    if not check:  # another task may add channels, or have outputs of its own
+        return
     if backbone.get("in_channels", sizes.channels) != sizes.channels:
         raise SettingsError(
             f"The data has {sizes.channels} channels, but the backbone's in_channels is "

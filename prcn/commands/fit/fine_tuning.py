@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from typing import Any
 
+from lightning import LightningModule
 from torch import Tensor, nn
 
 from prcn.errors import CheckpointError
@@ -12,6 +13,7 @@ from prcn.lightning_modules.callbacks.fit_to_data import take_normalization
 from prcn.ops.storage.connectome_bits import with_connectome_bits
 from prcn.runs.checkpoints import KEY
 from prcn.runs.metadata import metadata_of
+from prcn.runs.settings import model_arguments
 
 _PREFIX = "backbone."
 _FROZEN = ". It is also frozen, so it stays random: take it out of --model.freeze"
@@ -21,10 +23,15 @@ def starting_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Stands in for --config: the checkpoint's settings, less what its data decided."""
     stored = copy.deepcopy(checkpoint[KEY]["config"])
     config = {key: stored[key] for key in ("model", "data") if key in stored}
-    config["model"]["freeze"] = []
-    if config["model"]["backbone"] is None:
-        del config["model"]["backbone"]
-    backbone, data = config["model"].get("backbone", {}), config.get("data", {})
+    arguments = model_arguments(config)
+    if "image_shape" not in checkpoint[KEY]:  # it is no classifier, so the monitor is its own
+        config |= {key: stored.get(key) for key in ("monitor", "monitor_mode")}
+    elif "freeze" in arguments:
+        arguments["freeze"] = []
+    if arguments.get("backbone", {}) is None:
+        del arguments["backbone"]
+    backbone, data = arguments.get("backbone"), config.get("data", {})
+    backbone = backbone if isinstance(backbone, dict) else {}
     for name in "in_channels", "num_classes":
         if name in backbone.get("init_args", {}):
             backbone["init_args"][name] = None
@@ -65,13 +72,14 @@ def _misfit(stored: dict[str, Any], own: dict[str, Any]) -> str | None:
 
 
 def take_weights(
-    model: Classifier, checkpoint: dict[str, Any], path: str, classes: list[str] | None
+    model: LightningModule, checkpoint: dict[str, Any], path: str, classes: list[str] | None
 ) -> str:
     """Takes each layer whole or not at all. Returns what to tell the user."""
     state = checkpoint["state_dict"]
-    backbone_state = {n.removeprefix(_PREFIX): x for n, x in state.items() if n.startswith(_PREFIX)}
-    backbone_state = with_connectome_bits(backbone_state, model.backbone)
-    stored, own = _by_module(backbone_state), _by_module(model.backbone.state_dict())
+    network, prefix = (model.backbone, _PREFIX) if isinstance(model, Classifier) else (model, "")
+    stored_state = {n.removeprefix(prefix): x for n, x in state.items() if n.startswith(prefix)}
+    stored = _by_module(with_connectome_bits(stored_state, network))
+    own = _by_module(network.state_dict())
     trained_classes = checkpoint[KEY]["classes"]
     head = _head(stored, len(trained_classes)) if classes and classes != trained_classes else None
 
@@ -88,15 +96,16 @@ def take_weights(
             taken |= stored[module]
     if not taken:
         raise CheckpointError(
-            f"No layer of {path} fits {type(model.backbone).__name__}. Use the backbone that it "
+            f"No layer of {path} fits {type(network).__name__}. Use the network that it "
             "was trained with: leave --config out, and the checkpoint's own settings serve."
         )
-    for name, parameter in model.backbone.named_parameters():
+    for name, parameter in network.named_parameters():
         module = name.rpartition(".")[0]
         if module in left and not parameter.requires_grad and _FROZEN not in left[module]:
             left[module] += _FROZEN
-    model.backbone.load_state_dict(taken, strict=False)
-    take_normalization(model, state["mean"], state["std"])
+    network.load_state_dict(taken, strict=False)
+    if isinstance(model, Classifier) and "mean" in state and "std" in state:
+        take_normalization(model, state["mean"], state["std"])
     metadata = metadata_of(model)
     metadata.image_hashes, metadata.has_trained_weights = checkpoint[KEY].get("seen"), True
 

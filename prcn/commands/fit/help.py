@@ -1,7 +1,7 @@
 """The short --help. The parser's own runs to more than a thousand lines."""
 
+import inspect
 import textwrap
-from inspect import getdoc
 
 from docstring_parser import parse
 
@@ -22,7 +22,9 @@ _BACKBONE = {
     "model.backbone.G": "Filters per input channel; in NPTN, MNISTNPTN and MNISTPRC, per pair of "
     "input and output channel.",
     "model.backbone.CMP": "Maps per max-pooling unit.",
+    "model.backbone.layer": "A subclass of PRCConv2d, with flags of its own.",
 }
+_MODEL = {"model": "Any LightningModule, whose arguments become flags. Default: Classifier."}
 _DATA = {"data": "prcn.datamodules.MNIST, ETH80, CIFAR10, ImageFolder or Arrays, or your own."}
 _TRAINER = {
     "trainer.max_epochs": "The length of the run, and of the schedule.",
@@ -40,13 +42,22 @@ the rest:
 def _documented(kind: type, prefix: str) -> dict[str, str]:
     """A class's arguments. One whose text is "Likewise." is named with the one before it."""
     flags: dict[str, str] = {}
-    for parameter in parse(getdoc(kind) or "").params:
+    for parameter in parse(inspect.getdoc(kind) or "").params:
         if parameter.description == "Likewise.":
             previous = next(reversed(flags))
             joint = ", " if "Likewise" in flags[previous] else " Likewise: "
             flags[previous] += joint + parameter.arg_name
         else:
             flags[prefix + parameter.arg_name] = parameter.description or ""
+    return flags
+
+
+def _model_flags(kind: type) -> dict[str, str]:
+    parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+    named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    flags = {f"model.{name}": "See its class." for name in named[1:]} | _documented(kind, "model.")
+    if issubclass(kind, Classifier):
+        flags |= _documented(Classifier, "model.") | _BACKBONE
     return flags
 
 
@@ -60,14 +71,14 @@ def _section(title: str, flags: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def short_help(command: str) -> str:
+def short_help(command: str, model: type = Classifier) -> str:
     own = RUN_FLAGS | FIT_FLAGS if command == "fit" else RUN_FLAGS
     run = _CONFIG | {name: explanation for name, (_, _, explanation) in own.items()}
     data = _documented(ImageDataModule, "data.")
     if command == "fit":
         sections = [
             _section("the run", run | _OPTIMIZING),
-            _section("the model", _documented(Classifier, "model.") | _BACKBONE),
+            _section("the model", _MODEL | _model_flags(model)),
             _section("the data", _DATA | data),
             _section("the trainer", _TRAINER),
         ]

@@ -40,6 +40,13 @@ RUN_FLAGS: dict[str, tuple[Any, Any, str]] = {
 }
 FIT_FLAGS: dict[str, tuple[Any, Any, str]] = {
     "run_dir": (str | None, None, "The run's folder. Default: a new one under runs/."),
+    "name": (str | None, None, "The run's label in reports and W&B."),
+    "monitor": (str | None, None, "The metric that chooses best.ckpt. Default: val_accuracy."),
+    "monitor_mode": (
+        Literal["max", "min"] | None,
+        None,
+        "Whether it is best at its `max` or `min`. Default: min for a loss or an error, else max.",
+    ),
     "init_from": (str | None, None, "Start from this checkpoint's weights, as a new run."),
     "test_weights": (Literal["last", "best"], "last", "Test the `last` epoch, or the `best`."),
     "lr_scheduler_interval": (
@@ -125,7 +132,7 @@ def config_flag(config: dict[str, Any]) -> str:
     return f"--config={yaml.safe_dump(config, sort_keys=False)}"
 
 
-def _is_class_name(text: str) -> bool:
+def is_class_name(text: str) -> bool:
     is_dotted_name = all(word.isidentifier() for word in text.split("."))
     return is_dotted_name and text != "null" and not text.endswith(_CONFIG_SUFFIXES)
 
@@ -145,7 +152,7 @@ def read_configs(arguments: list[str]) -> tuple[list[str], list[str]]:
                 files.append(value)
             _refuse_repeats(config, source)
             argument = config_flag(_keeping_earlier_arguments(_with_sections_read(config, folder)))
-        elif name.removesuffix(".class_path") in _CLASS_FLAGS and _is_class_name(value):
+        elif name.removesuffix(".class_path") in _CLASS_FLAGS and is_class_name(value):
             argument = f"{name.removesuffix('.class_path')}:keep={value}"
         ready.append(with_present_class_paths(argument))
     return ready, files

@@ -5,17 +5,21 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from lightning import LightningDataModule, LightningModule, Trainer
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from prcn.datamodules import ImageDataModule
 from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.loaders import data_module_of, each_loader
 from prcn.ops.layers import ConnectomeConv
 from prcn.runs.environment import commit, hardware
+from prcn.runs.image_hashes import copies
 from prcn.runs.metadata import metadata_of
+from prcn.runs.metrics import Row, scores_in
 
 FORMAT_VERSION = 1
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, ConnectomeConv)
-Row = dict[str, float]  # of metrics.csv
 
 
 def count_filters(model: nn.Module) -> int:
@@ -59,44 +63,95 @@ def _if_measurable(measure: Callable[[], Any]) -> Any:
         return None
 
 
-def _epoch_scores(history: list[Row], tested: Row | None) -> dict[str, Any]:
-    """Those of the tested epoch, or the latest of each if the last weights were tested."""
-    rows = history if tested is None else [tested]
-    names = "train_loss", "train_accuracy", "val_loss", "val_accuracy"
-    scores: dict[str, Any] = {name: row[name] for row in rows for name in names if name in row}
-    scores["test_weights"] = "last" if tested is None else "best"
-    scores["tested_epoch"] = rows[-1]["epoch"] if rows else None
+def logged_scores(model: LightningModule, stage: str) -> Row:
+    """All that the evaluation which has just ended logged."""
+    metrics = model.trainer.callback_metrics
+    scores: Row = {name: float(value) for name, value in metrics.items() if value.numel() == 1}
+    if isinstance(model, Classifier) and model.scores[stage].summary:
+        scores[f"{stage}_samples"] = model.scores[stage].summary["samples"]
     return scores
 
 
-def describe_run(
-    model: Classifier, history: list[Row], tested: Row | None = None, backends: Collection[str] = ()
-) -> dict[str, Any]:
-    """`tested` is the row of the epoch that was tested, if that was chosen by validation.
+def _share_of_the_test(trainer: Trainer) -> float | None:
+    """None if it was scored whole. By batches, since `limit_test_batches` counts those."""
+    share = sum(trainer.num_test_batches) / sum(map(len, each_loader(trainer.test_dataloaders)))
+    return round(share, 4) if share < 1 else None
 
-    `backends` are those that ran.
+
+def _sizes(model: LightningModule) -> dict[str, Any]:
+    """A count of zero does not apply."""
+    network: nn.Module = model
+    shape = getattr(data_module_of(model), "image_shape", None)
+    if isinstance(model, Classifier):
+        network, shape = model.backbone, model.image_shape
+    return {
+        "parameters": _if_measurable(lambda: sum(p.numel() for p in network.parameters())),
+        "filters": _if_measurable(lambda: count_filters(network)) or None,
+        "multiply_adds": _if_measurable(lambda: count_multiply_adds(network, shape or ())) or None,
+    }
+
+
+def _uses_tf32(device: torch.device) -> bool:
+    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return device.type == "cuda" and any(each.fp32_precision == "tf32" for each in backends)
+
+
+def describe_run(
+    model: LightningModule,
+    history: list[Row],
+    tested: Row | None = None,
+    backends: Collection[str] = (),
+    test_scores: Row | None = None,
+) -> dict[str, Any]:
+    """The scores are those of the tested epoch, or the latest of each if that is the last.
+
+    Args:
+        model: The trained and tested module.
+        history: The rows of metrics.csv.
+        tested: The row of the epoch that was tested, if the monitor chose it.
+        backends: Those that ran.
+        test_scores: What the test logged.
     """
     metadata, backend = metadata_of(model), _backend_that_ran(model, backends)
-    trainer, backbone = model.trainer, model.backbone
+    trainer, rows = model.trainer, history if tested is None else [tested]
     device = trainer.strategy.root_device
-    most_epochs = metadata.config["trainer"]["max_epochs"] if metadata.config else len(history)
-    result: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    result |= {f"test_{name}": value for name, value in model.scores["test"].summary.items()}
-    result |= _epoch_scores(history, tested)
-    result |= {
-        "parameters": _if_measurable(lambda: sum(p.numel() for p in backbone.parameters())),
-        "filters": _if_measurable(lambda: count_filters(backbone)),
-        "multiply_adds": _if_measurable(lambda: count_multiply_adds(backbone, model.image_shape)),
+    most_epochs = metadata.config["trainer"]["max_epochs"] if metadata.config else None
+    facts = {
+        "test_weights": "last" if tested is None else "best",
+        "tested_epoch": rows[-1]["epoch"] if rows else None,
+        "share_of_test_set": _if_measurable(lambda: _share_of_the_test(trainer)),
+        **_sizes(model),
         "backend": backend,
         "seed": metadata.seed,
-        "epochs": min(len(history), most_epochs),  # SWA adds a pass for BatchNorm alone
+        # SWA adds a pass for BatchNorm alone.
+        "epochs": len(history[: most_epochs if (most_epochs or 0) > 0 else None]),
         "seconds": round(sum(row["seconds"] for row in history), 3),
         "processes": trainer.world_size,
         "hardware": hardware(device),
+        "tf32": _if_measurable(lambda: _uses_tf32(device)),
         "torch": str(torch.__version__),
+        "identity": metadata.identity,
     }
+    of_epochs = {name: value for row in rows for name, value in scores_in(row).items()}
+    taken = {*facts, *of_epochs}
+    of_test = {f"test_{n}" if n in taken else n: x for n, x in (test_scores or {}).items()}
+    of_epochs = {f"logged_{n}" if n in facts else n: x for n, x in of_epochs.items()}
+    result = {"format_version": FORMAT_VERSION} | of_test | of_epochs | facts
     measured = {name: value for name, value in result.items() if _is_a_value(value)}
-    return measured | {"commit": commit()}
+    return measured | {"test_metrics": list(of_test), "commit": commit()}
+
+
+def describe_data(model: LightningModule, data: LightningDataModule) -> dict[str, Any]:
+    if not isinstance(data, ImageDataModule):
+        return {}
+    metadata, count = metadata_of(model), len(data.sets["train"].labels)
+    facts = {
+        "jpeg_copy": data.is_jpeg_copy(),
+        "test_images_trained_on": metadata.test_images_trained_on,
+        "test_images_in_training_set": copies(metadata.image_hashes or {}, count, "test"),
+    }
+    always = {"data_fingerprint": metadata.data_fingerprint, "train_samples": count}
+    return always | {name: value for name, value in facts.items() if value}
 
 
 def _is_a_value(value: Any) -> bool:

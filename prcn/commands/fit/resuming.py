@@ -7,17 +7,17 @@ from typing import Any
 from prcn.errors import CheckpointError, FolderTakenError, SettingsError
 from prcn.runs.checkpoints import KEY
 from prcn.runs.files import LAST, RESULT, folder_of
-from prcn.runs.settings import dotted
+from prcn.runs.identity import result_settings
+from prcn.runs.settings import dotted, model_arguments
 
-_ALWAYS_FREE = ("model.backbone.backend", "model.compile", "model.cuda_graph")
 _OPTIMIZING = ("optimizer", "lr_scheduler")
 
 
 def restored_config(checkpoint: dict[str, Any], command: str) -> dict[str, Any]:
     """A resumed run gets everything back. Scoring leaves out the training's devices and loggers."""
     config: dict[str, Any] = copy.deepcopy(checkpoint[KEY]["config"])
-    if config["model"]["backbone"] is None:
-        del config["model"]["backbone"]
+    if model_arguments(config).get("backbone", {}) is None:  # it was built in Python
+        del model_arguments(config)["backbone"]
     if command == "fit":
         return config
     precision = config["trainer"].get("precision")
@@ -25,25 +25,30 @@ def restored_config(checkpoint: dict[str, Any], command: str) -> dict[str, Any]:
     return kept | {"trainer": {"precision": precision}}
 
 
-def _fixed_prefixes(before: dict[str, Any], command: str) -> tuple[str, ...]:
-    if command != "fit":
-        return ("model.",)
-    fixed = ("model.backbone.", "model.optimizer", *_OPTIMIZING)
+def _fixed_prefixes(before: dict[str, Any], command: str, is_classifier: bool) -> tuple[str, ...]:
+    if command != "fit" or not is_classifier:
+        # Any argument of another module may be one that its optimiser's state holds.
+        return ("model.", *_OPTIMIZING) if command == "fit" else ("model.",)
+    fixed = ("model.class_path", "model.backbone.", "model.optimizer", *_OPTIMIZING)
     if before.get("lr_scheduler"):  # its state in the checkpoint holds the optimiser's settings
         return (*fixed, "model.lr", "model.momentum", "model.weight_decay")
     return fixed
 
 
-def refuse_changes(before: dict[str, Any], now: dict[str, Any], command: str) -> None:
+def refuse_changes(
+    before: dict[str, Any], now: dict[str, Any], command: str, is_classifier: bool = True
+) -> None:
     """Refuses a setting that the checkpoint would override, or that could have no effect."""
-    fixed = _fixed_prefixes(before, command)
+    fixed = _fixed_prefixes(before, command, is_classifier)
     before, now = dotted(before), dotted(now)
-    added = [name for name in now if name.startswith((*_OPTIMIZING, "model.backbone.layer"))]
+    added = [
+        name
+        for name in now
+        if name.startswith((*_OPTIMIZING, "model.backbone.layer", "model.class_path"))
+    ]
     for name in [*added, *before]:
-        if (
-            name.startswith(fixed)
-            and name not in _ALWAYS_FREE
-            and now.get(name) != before.get(name)
+        if name.startswith(fixed) and result_settings({name: now.get(name)}) != result_settings(
+            {name: before.get(name)}
         ):
             raise SettingsError(
                 f"--{name}={now.get(name)} conflicts with the checkpoint, which was trained with "
@@ -73,7 +78,7 @@ def folder_to_resume(path: str, checkpoint: dict[str, Any], max_epochs: int) -> 
     folder = folder_of(path)
     if folder is None or not (folder / RESULT).exists():
         return folder
-    if max_epochs <= checkpoint["epoch"] + 1:
+    if 0 <= max_epochs <= checkpoint["epoch"] + 1:
         raise FolderTakenError(
             f"The run in {folder} is finished. Score it with `test`, or raise --trainer.max_epochs "
             "to go on in a new folder."

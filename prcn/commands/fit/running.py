@@ -5,65 +5,84 @@ import math
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning import LightningDataModule, Trainer
+import torch
+from lightning import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from prcn.datamodules import ImageDataModule
 from prcn.errors import DivergedError, SettingsError
 from prcn.lightning_modules import Classifier
+from prcn.lightning_modules.callbacks import checkpoint_metadata
 from prcn.lightning_modules.callbacks.confusion_figure import save_confusion_figure
-from prcn.lightning_modules.callbacks.run_folder import RunFolder, best_row
+from prcn.lightning_modules.callbacks.run_folder import RunFolder
 from prcn.lightning_modules.callbacks.wandb_logging import WandbLogging
 from prcn.ops.backends.choice import recording
-from prcn.runs import random_state
-from prcn.runs.checkpoints import read_checkpoint
+from prcn.runs.checkpoints import KEY, read_checkpoint, write_checkpoint
 from prcn.runs.files import BEST, CLASSES, CONFUSION, LAST, RESULT
+from prcn.runs.loader_hashes import HashTestBatches
 from prcn.runs.metadata import metadata_of
+from prcn.runs.metrics import Row
 from prcn.runs.tables import write_csv
 from prcn.runs.writing import write_text
 
 from . import requeue
 from .data_checks import note
-from .result import backend_in_use, describe_run
+from .recording_identity import data_hashes, split_as_in_training
+from .result import backend_in_use, describe_data, describe_run, logged_scores
 
 
-def split_as_in_training(model: Classifier, data: LightningDataModule) -> None:
-    """A user's data module may split at random in `setup`, which runs again for each stage."""
-    if isinstance(data, ImageDataModule):
-        return
-    metadata = metadata_of(model)
-    if metadata.setup_random_state is None:
-        metadata.setup_random_state = random_state.capture()
-    random_state.restore(metadata.setup_random_state)
-
-
-def _explain_if_from_a_scheduler(error: ValueError, trainer: Trainer) -> None:
-    """Such as OneCycleLR's, when it is stepped past its `total_steps`."""
+def _explain_if_from_a_stock_part(error: Exception, trainer: Trainer) -> None:
+    """A scheduler that is stepped past its end, or EarlyStopping without its metric."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    scheduler = frame.f_locals.get("self")
-    is_stepped = any(scheduler is config.scheduler for config in trainer.lr_scheduler_configs)
-    if is_stepped and type(scheduler).__module__.startswith("torch."):
+    part = frame.f_locals.get("self")
+    is_stepped = any(part is config.scheduler for config in trainer.lr_scheduler_configs)
+    if is_stepped and type(part).__module__.startswith("torch."):
         raise SettingsError(
-            f"{type(scheduler).__name__} does not fit the length of the run: {error} "
+            f"{type(part).__name__} does not fit the length of the run: {error} "
             "Change its settings, or --lr_scheduler_interval."
         ) from error
+    if isinstance(part, EarlyStopping) and part.monitor not in trainer.callback_metrics:
+        raise SettingsError(
+            f"EarlyStopping monitors {part.monitor}, which is not logged. "
+            f"Use one of {', '.join(trainer.callback_metrics)}."
+        ) from error
+
+
+def _require_finite(scores: Row) -> None:
+    for name, value in scores.items():
+        if "loss" in name and not math.isfinite(value):
+            raise DivergedError(
+                f"{name} is {value}, so there is no score to record. Look for values that are "
+                "not finite in those images; else lower the learning rate, or raise the precision."
+            )
+
+
+def _print_scores(scores: Row) -> None:
+    def shown(value: float) -> str:
+        return str(value) if isinstance(value, int) else f"{value:.4f}"
+
+    if scores:
+        print("  ".join(f"{name}: {shown(value)}" for name, value in sorted(scores.items())))
 
 
 @dataclass
 class Run:
     trainer: Trainer
-    model: Classifier
+    model: LightningModule
     data: LightningDataModule
     folder: RunFolder | None
     wandb: WandbLogging
     result: dict[str, Any] | None = None  # None until it has ended well
+    one_process_trainer: Callable[[], Trainer] | None = None  # for the test
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
@@ -72,8 +91,8 @@ class Run:
             yield
         except SIGTERMException:
             raise SystemExit(128 + signal.SIGTERM) from None  # Lightning's own exits with 0
-        except ValueError as error:
-            _explain_if_from_a_scheduler(error, self.trainer)
+        except (ValueError, RuntimeError) as error:
+            _explain_if_from_a_stock_part(error, self.trainer)
             raise
         finally:
             self.wandb.finish(self.result)
@@ -100,86 +119,113 @@ class Run:
                 self.trainer.limit_train_batches = 0  # `fit` then only restores the run
             split_as_in_training(self.model, self.data)
             self.trainer.fit(self.model, self.data, ckpt_path=ckpt_path)
+            processes = self.trainer.world_size
+            if not self._go_on_alone():
+                self.result = {}
+                return
             if final_weights is not None:
                 self.model.load_state_dict(final_weights)
-            split_as_in_training(self.model, self.data)
             tested = self._take_weights_to_test()
-            if is_overridden("test_dataloader", self.data, LightningDataModule):
-                self.trainer.test(self.model, self.data, verbose=False)
-                self._require_finite("test")
-            elif self.trainer.is_global_zero:
-                note(f"{type(self.data).__name__} has no test_dataloader, so nothing was tested.")
+            batches = HashTestBatches()
+            self.trainer.callbacks.append(batches)  # type: ignore[attr-defined]
+            scores = self._test()
             result = {}
-            if self.trainer.is_global_zero and self.folder is not None and self.folder.path:
-                result = describe_run(self.model, self.folder.history, tested, backends)
-                result["trainer_settings"] = trainer_settings
-                result |= self._about_the_data()
+            if self.folder is not None and self.folder.path:
+                result = describe_run(self.model, self.folder.history, tested, backends, scores)
+                result |= {"processes": processes, "trainer_settings": trainer_settings}
+                result |= describe_data(self.model, self.data)
+                result["test_batches_hash"] = batches.hash()
                 self._write_outcome(self.folder.path, result)
+            _print_scores(scores)
+            if result and self.folder is not None:
+                print(f"Run folder: {self.folder.path}")
             self.result = result
 
-    def _take_weights_to_test(self) -> dict[str, float] | None:
+    def _go_on_alone(self) -> bool:
+        """False on all processes but the first. That one tests alone, so any metric is exact."""
+        strategy = self.trainer.strategy
+        if isinstance(strategy, SingleDeviceStrategy) or self.one_process_trainer is None:
+            return True
+        if torch.distributed.is_initialized():
+            strategy.barrier()
+            torch.distributed.destroy_process_group()
+        elif self.folder is not None:  # spawned processes have trained, and this one only waited
+            self.folder.resumed = self.folder.wanted
+            checkpoint = read_checkpoint(self.folder.wanted / LAST)
+            self.folder.load_state_dict(checkpoint["callbacks"][self.folder.state_key])
+            checkpoint_metadata.restore(self.model, checkpoint)
+        if not strategy.is_global_zero:
+            return False
+        self.trainer = self.one_process_trainer()
+        self.model.trainer = self.trainer
+        if self.folder is not None:
+            self.folder.setup(self.trainer, self.model, "test")
+        return True
+
+    def _take_weights_to_test(self) -> Row | None:
         """With --test_weights=best, loads the best epoch, and returns its row of metrics.csv."""
         wants_best = (metadata_of(self.model).config or {}).get("test_weights") == "best"
         if not wants_best or self.folder is None or self.folder.path is None:
             return None
-        weights = None
-        if self.trainer.is_global_zero and (self.folder.path / BEST).exists():
-            weights = read_checkpoint(self.folder.path / BEST)["state_dict"]
-        weights = self.trainer.strategy.broadcast(weights)
-        if weights is None:
+        checkpoint = self.folder.best_checkpoint()
+        if checkpoint is None:
             raise SettingsError(
-                f"--test_weights=best needs {self.folder.path / BEST}, and there is none. "
-                "Resume with --test_weights=last."
+                f"--test_weights=best needs the best epoch by {self.folder.best_by.name}, which "
+                f"{self.folder.path / BEST} does not hold. Resume with --test_weights=last."
             )
-        self.model.load_state_dict(weights)
-        return best_row(self.folder.history)
+        self.model.load_state_dict(checkpoint["state_dict"])
+        return self.folder.best_by.best_row(self.folder.history)
 
-    def _about_the_data(self) -> dict[str, Any]:
-        if not isinstance(self.data, ImageDataModule):
+    def _lacks(self, stage: str) -> str | None:
+        """What the data module or the model would need for that stage."""
+        if not is_overridden(f"{stage}_dataloader", self.data, LightningDataModule):
+            return f"{type(self.data).__name__} has no {stage}_dataloader"
+        step = "test_step" if stage == "test" else "validation_step"
+        if not is_overridden(step, self.model, LightningModule):
+            return f"{type(self.model).__name__} has no {step}"
+        return None
+
+    def _test(self) -> Row:
+        if lack := self._lacks("test"):
+            note(f"{lack}, so nothing was tested.")
             return {}
-        metadata = metadata_of(self.model)
-        facts: dict[str, Any] = {"data_fingerprint": metadata.data_fingerprint}
-        facts["train_samples"] = len(self.data.sets["train"].labels)
-        if self.data.is_jpeg_copy():
-            facts["jpeg_copy"] = True
-        if metadata.test_images_trained_on:
-            facts["test_images_trained_on"] = metadata.test_images_trained_on
-        return facts
+        scores = self._evaluate("test")
+        identity = metadata_of(self.model).identity
+        if identity is not None and not isinstance(self.data, ImageDataModule):
+            identity["data"] |= data_hashes(self.data, ("test",))
+        return scores
+
+    def _evaluate(self, stage: str, ckpt_path: str | None = None) -> Row:
+        split_as_in_training(self.model, self.data)
+        evaluate = self.trainer.test if stage == "test" else self.trainer.validate
+        evaluate(self.model, self.data, ckpt_path=ckpt_path, verbose=False)
+        scores = logged_scores(self.model, stage)
+        _require_finite(scores)
+        return scores
 
     def _write_outcome(self, path: Path, result: dict[str, Any]) -> None:
-        scores = self.model.scores["test"]
-        if scores.summary and self.model.classes:
-            write_csv(path / CLASSES, scores.by_class(self.model.classes))
-        if scores.confusion is not None:
-            save_confusion_figure(path / CONFUSION, scores.confusion, self.model.classes)
+        if isinstance(self.model, Classifier):
+            self._write_classifiers_files(path, self.model)
         write_text(path / RESULT, json.dumps(result, indent=2, allow_nan=False) + "\n")
-        self._print_scores("test")
-        print(f"Run folder: {path}")
+
+    def _write_classifiers_files(self, path: Path, model: Classifier) -> None:
+        for number, scores in enumerate(model.scores.of_each_loader("test")):
+            suffix = f"-{number}" if number else ""
+            classes, confusion = (path / n.replace(".", f"{suffix}.") for n in (CLASSES, CONFUSION))
+            if scores.summary and model.classes:
+                write_csv(classes, scores.by_class(model.classes))
+            if scores.confusion is not None:
+                save_confusion_figure(confusion, scores.confusion, model.classes)
+        if not isinstance(self.data, ImageDataModule):  # `predict` needs the test's preprocessing
+            for file in filter(Path.exists, (path / BEST, path / LAST)):
+                checkpoint = read_checkpoint(file)
+                checkpoint[KEY] |= checkpoint_metadata.about_the_inputs(model)
+                write_checkpoint(checkpoint, file)
 
     def score(self, command: str, ckpt_path: str) -> None:
         stage = "test" if command == "test" else "val"
-        if not is_overridden(f"{stage}_dataloader", self.data, LightningDataModule):
-            raise SettingsError(f"`{command}` needs a data module that has a {stage}_dataloader.")
-        evaluate = self.trainer.test if command == "test" else self.trainer.validate
+        if lack := self._lacks(stage):
+            raise SettingsError(f"`{command}` cannot run: {lack}. Add one.")
         with self._watched():
-            split_as_in_training(self.model, self.data)
-            evaluate(self.model, self.data, ckpt_path=ckpt_path, verbose=False)
-            self._require_finite(stage)
-            if self.trainer.is_global_zero:
-                self._print_scores(stage)
+            _print_scores(self._evaluate(stage, ckpt_path))
             self.result = {}
-
-    def _require_finite(self, stage: str) -> None:
-        loss = self.model.scores[stage].summary.get("loss", 0)
-        if not math.isfinite(loss):
-            raise DivergedError(
-                f"{stage}_loss is {loss}, so there is no score to record. Look for values that are "
-                "not finite in those images; else lower the learning rate, or raise the precision."
-            )
-
-    def _print_scores(self, stage: str) -> None:
-        if scores := self.model.scores[stage].summary:
-            print(
-                f"{stage}_accuracy: {scores['accuracy']:.4f}  {stage}_loss: {scores['loss']:.4f}  "
-                f"{stage}_samples: {scores['samples']}"
-            )

@@ -1,6 +1,7 @@
 """Builds the user's callbacks and loggers, and refuses by name those that cannot work."""
 
 import pkgutil
+import re
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -9,9 +10,10 @@ from lightning.pytorch import callbacks
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from prcn.commands.instantiating import build
+from prcn.datamodules import ImageDataModule
 from prcn.errors import SettingsError
-from prcn.lightning_modules import Classifier
 from prcn.lightning_modules.loaders import data_module_of
+from prcn.runs.metrics import Monitor
 
 from .data_checks import note
 
@@ -35,7 +37,6 @@ NEED_A_LOGGER = (
     callbacks.LearningRateMonitor,
     callbacks.ThroughputMonitor,
 )
-_LOGGED = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "lr", "epoch", "step")
 
 
 def as_list(value: Any) -> list[Any]:
@@ -44,9 +45,10 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list) else [value]
 
 
-def build_part(kind: type, settings: dict[str, Any]) -> Any:
+def build_part(kind: type, settings: dict[str, Any], is_classifier: bool = True) -> Any:
     part = pkgutil.resolve_name(settings["class_path"])
-    if part in _REFUSED:
+    fits_another_module = part is callbacks.BackboneFinetuning and not is_classifier
+    if part in _REFUSED and not fits_another_module:
         raise SettingsError(f"{part.__name__} cannot be used: {_REFUSED[part]}.")
     try:
         return build(kind, settings)
@@ -56,38 +58,34 @@ def build_part(kind: type, settings: dict[str, Any]) -> Any:
         raise SettingsError(f"{part.__name__} cannot be used: {error}") from error
 
 
-def _is_lightnings_or_ours(callback: Callback) -> bool:
-    return type(callback).__module__.startswith(("lightning.", "prcn.lightning_modules.callbacks"))
-
-
 class EarlyChecks(Callback):
-    """Finds before training what would go wrong later, such as a metric that is never logged."""
+    """Finds before training what would go wrong later, such as a missing validation set."""
 
-    def __init__(self, users_callbacks: list[Callback], tests_best: bool) -> None:
-        self._users_callbacks, self._tests_best = users_callbacks, tests_best
+    def __init__(self, users_callbacks: list[Callback], config: dict[str, Any]) -> None:
+        self._users_callbacks = users_callbacks
+        self._tests_best, self._monitor = (
+            config.get("test_weights") == "best",
+            config.get("monitor"),
+        )
 
     def _require(self, trainer: Trainer, model: LightningModule, who: str, metric: str) -> None:
-        assert isinstance(model, Classifier)
-        has_validation = trainer.enable_validation and data_module_of(model).val_dataloader() != []
-        if metric in ("val_loss", "val_accuracy") and not has_validation:
+        """Whether another metric is logged shows at the end of the first epoch."""
+        if not re.match(r"val(id|idation)?[_/]", metric):
+            return
+        data = data_module_of(model)
+        has_no_set = isinstance(data, ImageDataModule) and "val" not in data.sets
+        if has_no_set or not trainer.enable_validation:
             raise SettingsError(
                 f"{who} monitors {metric}, but there is no validation set. "
                 "Give --data.val_fraction=0.1 for one."
-            )
-        others_may_log = any(
-            isinstance(callback, NEED_A_LOGGER) or not _is_lightnings_or_ours(callback)
-            for callback in self._users_callbacks
-        )
-        if metric not in _LOGGED and not others_may_log:
-            raise SettingsError(
-                f"{who} monitors {metric}, which is not logged. Use one of {', '.join(_LOGGED)}."
             )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if self._tests_best:
-            self._require(trainer, pl_module, "--test_weights=best", "val_accuracy")
+        if self._tests_best or self._monitor:
+            who = "--test_weights=best" if self._tests_best else "best.ckpt"
+            self._require(trainer, pl_module, who, self._monitor or Monitor.name)
         for callback in self._users_callbacks:
             if isinstance(callback, callbacks.ModelPruning) and self._tests_best:
                 raise SettingsError(

@@ -13,7 +13,7 @@ from prcn.commands import parser_for
 from prcn.commands.fit import TrainingCLI
 from prcn.commands.fit.data_checks import note
 from prcn.commands.fit.running import split_as_in_training
-from prcn.commands.loading import default_device, load
+from prcn.commands.loading import default_device, load, require_classifier
 from prcn.datamodules import ImageDataModule
 from prcn.datamodules.sets.batches import generator_for
 from prcn.errors import SettingsError
@@ -60,7 +60,7 @@ def _test_images(data: Any, samples: int, device: torch.device) -> tuple[Tensor,
 
 
 def _subject(checkpoint: str, name: str, data_flags: list[str], samples: int) -> measure.Subject:
-    model = load(checkpoint).to(default_device())
+    model = require_classifier(load(checkpoint), "inspect").to(default_device())
     if not (metadata_of(model).config or {}).get("data"):
         raise SettingsError(
             f"{checkpoint} was trained from Python on data that it cannot rebuild, so it has no "

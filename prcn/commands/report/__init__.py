@@ -1,7 +1,6 @@
 """report: turns run folders into tables and plots, as Markdown, HTML, CSV and LaTeX."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +10,11 @@ from prcn.runs.writing import write_text
 
 from . import curves, latex, pages, plots, tables
 from .groups import Group, pool
-from .runs import Run, read_runs
+from .learning_curves import learning_curves
+from .metric import Metric, as_file_name, choose
+from .runs import Run, read_runs, with_only
 
-_METHOD = (
-    "A row pools runs that differ in their seed alone: mean ± standard deviation. Differences are "
-    "in points of test accuracy, with Welch's 95% interval. Multiply-adds are for one image; "
-    "seconds are of training, on whatever machine ran it."
-)
-_PLOTS = (
-    plots.accuracies,
-    plots.errors_by_level,
-    curves.by_test_range,
-    curves.by_train_size,
-    plots.heat_maps,
-)
+_SUFFIXES = (".png", ".pdf")
 
 
 def _left_out(runs: list[Run], repeats: list[Run]) -> tables.Table:
@@ -41,7 +31,7 @@ def _table_files(titles: list[str]) -> dict[str, Path]:
     """By the title, so that a paper's \\input stays right when more tasks are added."""
     files: dict[str, Path] = {}
     for title in titles:
-        stem = re.sub(r"[^a-z0-9]+", "-", title.lower())[:120].strip("-") or "table"
+        stem = as_file_name(title)
         path, number = Path("tables", f"{stem}.tex"), 1
         while path in files.values():
             number += 1
@@ -50,8 +40,24 @@ def _table_files(titles: list[str]) -> dict[str, Path]:
     return files
 
 
-def _method(groups: list[Group]) -> str:
-    return " ".join([_METHOD, *plots.notes_on_g(groups)])
+def _method(groups: list[Group], metric: Metric) -> str:
+    method = (
+        "A row pools runs that differ in their seed alone: mean ± standard deviation. The "
+        f"{'lowest' if metric.minimize else 'highest'} mean is bold. Differences are in "
+        f"{'points of ' * metric.is_percent}{metric.words()}, with Welch's 95% interval. "
+        "Multiply-adds are for one image; seconds are of training, on whatever machine ran it."
+    )
+    return " ".join([method, *plots.notes_on_g(groups)])
+
+
+def _pictures(groups: list[Group], settings: list[str], out: Path) -> list[plots.Plot]:
+    return [
+        *plots.accuracies(groups, out, _SUFFIXES),
+        *plots.errors_by_level(groups, out, _SUFFIXES),
+        *(plot for name in settings for plot in curves.by_setting(groups, name, out, _SUFFIXES)),
+        *plots.heat_maps(groups, out, _SUFFIXES),
+        *learning_curves(groups, out, _SUFFIXES),
+    ]
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -63,11 +69,29 @@ def run(command: str, arguments: list[str]) -> None:
     parser.add_argument(
         "--baseline", help="part of a model's name; default: each task's first ConvNet"
     )
+    parser.add_argument(
+        "--metric", help="any number in result.json; default: test_accuracy, or a test metric"
+    )
+    parser.add_argument(
+        "--metric_mode",
+        choices=("min", "max"),
+        help="which is best; default: as in --monitor_mode, or by the name",
+    )
+    parser.add_argument(
+        "--x",
+        action="append",
+        default=[],
+        metavar="SETTING",
+        help="plots the metric against a setting, such as model.backbone.G; may be repeated",
+    )
     options = parser.parse_args(arguments)
     runs = read_runs([source.expanduser() for source in options.sources])
     out = options.out.expanduser()
 
-    groups, repeats = pool(runs)
+    metric = choose(runs, options.metric, options.metric_mode)
+    runs = with_only(metric.name, runs)
+    groups, repeats = pool(runs, metric)
+    plotted = curves.settings_to_plot(groups, options.x)
     sections = tables.by_task(groups, options.baseline)
     numbers: dict[str, list[dict[str, Any]]] = tables.numbers_by_task(groups, options.baseline)
     if left_out := _left_out(runs, repeats):
@@ -77,12 +101,11 @@ def run(command: str, arguments: list[str]) -> None:
         write_text(out / path, latex.tabular(title, sections[title]))
         write_csv(out / path.with_suffix(".csv"), numbers[title])
 
-    pictures = [plot for draw in _PLOTS for plot in draw(groups, out, (".png", ".pdf"))]
-    method = _method(groups)
+    pictures, method = _pictures(groups, plotted, out), _method(groups, metric)
     write_text(out / "report.md", pages.markdown(method, sections, pictures))
     write_text(out / "report.html", pages.web_page(method, sections, pictures))
     write_text(out / "report.tex", latex.document(method, table_files, pictures))
-    rows = [json.dumps(run, default=str) + "\n" for group in groups for run in group.runs]
-    write_text(out / "runs.jsonl", "".join(rows))
+    rows = [{n: x for n, x in run.items() if n != "history"} for g in groups for run in g.runs]
+    write_text(out / "runs.jsonl", "".join(json.dumps(row, default=str) + "\n" for row in rows))
     print(pages.markdown(method, sections, pictures=[]))
     print(f"Wrote {out / 'report.html'}, and the tables as CSV and LaTeX in {out / 'tables'}")

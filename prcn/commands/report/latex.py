@@ -5,7 +5,7 @@ import unicodedata
 from pathlib import Path
 
 from .plots import Plot
-from .tables import Table
+from .tables import Best, Table
 
 _AS_TEXT = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -29,7 +29,7 @@ _OTHER_CHARACTER = (
     "% XeLaTeX and LuaLaTeX print the character. pdfLaTeX may lack it, and prints its number.\n"
     r"\providecommand{\prcnchar}[2]{\ifdefined\Umathcode #1\else{[U+#2]}\fi}"
 )
-_TEXT_COLUMNS = ("model", "run", "status", "why")
+_TEXT_COLUMNS = ("model", "run", "status", "why", "note")
 _LONGEST_UNWRAPPED = 45
 
 _PREAMBLE = r"""\documentclass{article}
@@ -64,7 +64,8 @@ def as_text(text: str) -> str:
 
 def _as_number(cell: str) -> str:
     """With minus signs in place of hyphens."""
-    return re.sub(r"-(?=\d)", "$-$", as_text(cell))
+    number = re.sub(r"-(?=\d)", "$-$", as_text(cell))
+    return rf"\textbf{{{number}}}" if isinstance(cell, Best) else number
 
 
 def _text_cell(cell: str) -> str:

@@ -39,7 +39,8 @@ def web_page(method: str, sections: dict[str, tables.Table], pictures: list[Plot
         f"<h1>prcn report</h1><p>{html.escape(method)}</p>",
     ]
     for title, table in sections.items():
-        cells = tabulate(table, headers="keys", tablefmt="html", disable_numparse=True)  # escapes
+        rows = tables.escaped(table, html.escape, bold="<strong>{}</strong>")
+        cells = tabulate(rows, headers="keys", tablefmt="unsafehtml", disable_numparse=True)
         kind = "left-out" if title == LEFT_OUT else "results"
         parts.append(f'<h2>{html.escape(title)}</h2><div class="{kind}">{cells}</div>')
     for caption, path in pictures:

@@ -13,7 +13,9 @@ _TUNED = {"hidden": [], "pools": [2, 1, 2, 1, 2, 1]}
 _TUNED_DENSE = _TUNED | {"pointwise": False}
 _TUNED_PRC = _TUNED | {"G": 4, "CMP": 2, "widths": [16, 24, 24, 32, 32, 40, 48]}
 _TUNED_ETH = {"hidden": [], "pools": [2, 2, 2, 1, 2]}
-_FROM_THE_DATA = ("in_channels", "num_classes")
+FROM_THE_DATA = ("in_channels", "num_classes")
+# Another network has these. Any other argument, such as one that a user adds, leaves the name.
+_SHAPE = ("G", "CMP", "width", "pools")
 _MEANING_OF_G = {
     "MNISTPRC": "filters per channel pair",
     "MNISTNPTN": "filters per channel pair",
@@ -24,7 +26,8 @@ _MEANING_OF_G = {
 }
 
 # Name, backbone class, its arguments, and the accuracy on ETH-80's random split.
-NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
+Network = tuple[str, str, dict[str, Any], float | None]
+NETWORKS: list[Network] = [
     ("ConvNet (36)", "MNISTConvNet", {"width": 36, "pooling_net": False}, None),
     ("ConvNet FC", "MNISTConvNet", {"width": 36, "pooling_net": True}, None),
     ("ConvNet (512)", "MNISTConvNet", {"width": 512, "pooling_net": False}, None),
@@ -76,8 +79,8 @@ NETWORKS: list[tuple[str, str, dict[str, Any], float | None]] = [
 
 
 def _is_the_papers_task(settings: dict[str, Any]) -> bool:
-    changes = [f"data.{name}" for name in ("train_size", *TRANSFORMATIONS)]
-    changes += TEST_ONLY
+    changes = [f"data.{name}" for name in TRANSFORMATIONS]
+    changes += [*TEST_ONLY, "training.train_size", "model.backbone.layer.class_path"]
     return (
         settings.get("data.class_path") == "prcn.datamodules.ETH80"
         and settings.get("data.protocol") == "random"
@@ -101,7 +104,7 @@ def _arguments(settings: dict[str, Any]) -> dict[str, Any]:
         for name, value in settings.items()
         if name.startswith("model.backbone.")
     }
-    for name in "class_path", *_FROM_THE_DATA:
+    for name in "class_path", *FROM_THE_DATA:
         arguments.pop(name, None)
     return arguments
 
@@ -112,10 +115,19 @@ def spelled_out(settings: dict[str, Any]) -> str:
     return f"{_backbone_class(settings)}({arguments})"
 
 
+def network_of(settings: dict[str, Any]) -> Network | None:
+    given = _arguments(settings)
+    for network in NETWORKS:
+        _, kind, arguments, _ = network
+        is_alike = all(given.get(name) == arguments.get(name) for name in (*arguments, *_SHAPE))
+        if kind == _backbone_class(settings) and is_alike:
+            return network
+    return None
+
+
 def identify(settings: dict[str, Any]) -> tuple[int, str, float | None]:
     """A backbone's place in the paper's order, its name, and the paper's accuracy on this task."""
-    backbone = _backbone_class(settings), _arguments(settings)
-    for place, (name, kind, arguments, accuracy) in enumerate(NETWORKS):
-        if backbone == (kind, arguments):
-            return place, name, accuracy if _is_the_papers_task(settings) else None
+    if network := network_of(settings):
+        accuracy = network[3] if _is_the_papers_task(settings) else None
+        return NETWORKS.index(network), network[0], accuracy
     return len(NETWORKS), spelled_out(settings), None

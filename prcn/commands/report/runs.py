@@ -5,24 +5,22 @@ import os
 from pathlib import Path
 from typing import Any
 
-from prcn.compat.formats import DEFAULTS_OF_LATER_SETTINGS, changed_trainer_settings
+from prcn.compat.formats import changed_trainer_settings
 from prcn.errors import DivergedError, MissingFileError, SettingsError, UserError
 from prcn.runs.files import CHECKPOINTS, CONFIG, FAILURE, LOG, RESULT
-from prcn.runs.identity import result_settings
-from prcn.runs.results import read_result, refuse_divergence
+from prcn.runs.identity import Identity, result_settings
+from prcn.runs.results import read_history, read_result, refuse_divergence
 from prcn.runs.settings import dotted, read_yaml
+
+from .metric import has_score
 
 Run = dict[str, Any]
 
-_NEEDED = ("test_accuracy", "seed", "epochs", "seconds")
+_NEEDED = ("seed", "epochs", "seconds")
 
 
-def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in result_settings(settings).items()
-        if value != DEFAULTS_OF_LATER_SETTINGS.get(name)
-    }
+def identity_of(run: Run) -> Identity:
+    return Identity(run["settings"], **run.get("identity", {}))
 
 
 def _finished(name: str, config: dict[str, Any], result: dict[str, Any]) -> Run:
@@ -39,28 +37,40 @@ def _finished(name: str, config: dict[str, Any], result: dict[str, Any]) -> Run:
     if fingerprint := result.pop("data_fingerprint", None):
         settings.pop("data.root", None)
         settings["data.fingerprint"] = fingerprint
-    return {"name": name, "status": "finished", "settings": settings} | result
+    shown = {key: config.get(key) for key in ("monitor", "monitor_mode")}
+    shown["label"] = config.get("name")
+    result |= {key: value for key, value in shown.items() if value is not None}
+    return result | {"name": name, "status": "finished", "settings": settings}
 
 
 def _checked(run: Run) -> Run:
     refuse_divergence(run)
-    if "test_accuracy" not in run:
-        return _left_out(run["name"], "untested", "it finished, but its data has no test set")
     for name in _NEEDED:
         if not isinstance(run.get(name), int | float):
             raise SettingsError(f"its result has no {name}")
-    return run | {"settings": _comparable(run["settings"])}
+    return run | {"settings": result_settings(run["settings"])}
 
 
 def _left_out(name: str | Path, status: str, why: object) -> Run:
     return {"name": str(name), "status": status, "why": str(why)}
 
 
+def with_only(metric: str, runs: list[Run]) -> list[Run]:
+    """Leaves out each finished run that lacks this metric."""
+    why = f"it finished without {metric}. It may have no test set, or need another --metric"
+    return [
+        _left_out(run["name"], "untested", why)
+        if run["status"] == "finished" and not has_score(run, metric)
+        else run
+        for run in runs
+    ]
+
+
 def _read_folder(folder: Path) -> Run:
     if (folder / RESULT).exists():
         try:
             run = _finished(folder.name, read_yaml(folder / CONFIG), read_result(folder))
-            return _checked(run)
+            return _checked(run) | {"history": read_history(folder)}
         except (UserError, OSError) as error:
             return _left_out(folder, "failed", error)
     if (folder / FAILURE).exists():

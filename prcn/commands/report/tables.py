@@ -11,27 +11,34 @@ from prcn.errors import SettingsError
 
 from . import paper
 from .groups import Group, difference
+from .labels import PARTLY_TESTED
+from .metric import Metric
 
 Table = list[dict[str, str]]
 _SIZES = ("parameters", "filters", "multiply_adds")
 
 
-def mean_and_deviation(values: list[float]) -> str:
+class Best(str):
+    """The cell of a table's best score, which is set in bold."""
+
+
+def mean_and_deviation(values: list[float], decimals: int = 2) -> str:
     if not values:
         return ""
-    spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.2f}{spread}"
+    spread = f" ± {statistics.stdev(values):.{decimals}f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.{decimals}f}{spread}"
 
 
-def against(group: Group, baseline: Group | None, metric: str = "test_accuracy") -> str:
+def against(group: Group, baseline: Group | None, metric: str | None = None) -> str:
     if baseline is None:
         return ""
     if group is baseline:
         return "baseline"
-    gap, margin = difference(group.percent(metric), baseline.percent(metric))
+    gap, margin = difference(group.scores(metric), baseline.scores(metric))
+    signed = f"+.{group.metric.decimals}f"
     if margin is None:
-        return f"{gap:+.2f}"
-    return f"{gap:+.2f} [{gap - margin:+.2f}, {gap + margin:+.2f}]"
+        return f"{gap:{signed}}"
+    return f"{gap:{signed}} [{gap - margin:{signed}}, {gap + margin:{signed}}]"
 
 
 def _is_plain_convnet(group: Group) -> bool:
@@ -54,21 +61,45 @@ def _mean_of(group: Group, name: str) -> float:
     return statistics.mean(run[name] for run in group.runs)
 
 
+def _score_columns(metric: Metric) -> dict[str, tuple[str, str]]:
+    """The headings for people and for programs, by the score's name. The metric comes last."""
+    if metric.name == Metric.name and metric.is_percent:
+        return {
+            "val_accuracy": ("validation %", "val_percent"),
+            "test_accuracy": ("test %", "test_percent"),
+        }
+    names = metric.on("val"), metric.name
+    return {
+        name: (metric.axis_label(name), name + "_percent" * metric.is_percent) for name in names
+    }
+
+
+def _published(group: Group) -> float | None:
+    return paper.identify(group.settings)[2] if group.metric.name == Metric.name else None
+
+
+def _note(group: Group) -> str:
+    remarks = group.remarks()
+    if PARTLY_TESTED in group.settings and (share := group.runs[0].get("share_of_test_set")):
+        remarks.append(f"{100 * share:.3g}% of the test batches")
+    return "; ".join(remarks)
+
+
 def _text_row(group: Group, baseline: Group | None) -> dict[str, str]:
-    published = paper.identify(group.settings)[2]
+    published = _published(group)
     row = {
         "model": group.model,
         "runs": str(len(group.runs)),
         "epochs": f"{_mean_of(group, 'epochs'):g}",
-        "validation %": mean_and_deviation(group.percent("val_accuracy")),
-        "test %": mean_and_deviation(group.percent()),
-        "difference [95% CI]": against(group, baseline),
-        "paper %": "" if published is None else f"{published:.2f}",
     }
+    for name, (heading, _) in _score_columns(group.metric).items():
+        row[heading] = mean_and_deviation(group.scores(name), group.metric.decimals)
+    row["difference [95% CI]"] = against(group, baseline)
+    row["paper %"] = "" if published is None else f"{published:.2f}"
     for name in _SIZES:
         size = group.runs[0].get(name)
-        row[name.replace("_", "-")] = "" if size is None else f"{size:,}"
-    return row | {"seconds": f"{_mean_of(group, 'seconds'):.0f}"}
+        row[name.replace("_", "-")] = f"{size:,}" if size else ""
+    return row | {"seconds": f"{_mean_of(group, 'seconds'):.0f}", "note": _note(group)}
 
 
 def _number_row(group: Group, baseline: Group | None) -> dict[str, Any]:
@@ -78,23 +109,39 @@ def _number_row(group: Group, baseline: Group | None) -> dict[str, Any]:
         "runs": len(group.runs),
         "epochs": _mean_of(group, "epochs"),
     }
-    for stage in "val", "test":
-        values = group.percent(f"{stage}_accuracy")
-        row[f"{stage}_percent"] = statistics.mean(values) if values else None
-        row[f"{stage}_percent_std"] = statistics.stdev(values) if len(values) > 1 else None
+    for name, (_, heading) in _score_columns(group.metric).items():
+        values = group.scores(name)
+        row[heading] = statistics.mean(values) if values else None
+        row[f"{heading}_std"] = statistics.stdev(values) if len(values) > 1 else None
 
     row["baseline"] = baseline.model if baseline else None
     row |= dict.fromkeys(("difference", "difference_low", "difference_high"))
     if baseline is not None and group is not baseline:
-        gap, margin = difference(group.percent(), baseline.percent())
+        gap, margin = difference(group.scores(), baseline.scores())
         row["difference"] = gap
         if margin is not None:
             row |= {"difference_low": gap - margin, "difference_high": gap + margin}
 
-    row["paper_percent"] = paper.identify(group.settings)[2]
-    row |= {name: group.runs[0].get(name) for name in _SIZES}
-    row["seconds"] = _mean_of(group, "seconds")
-    return {name: round(cell, 4) if isinstance(cell, float) else cell for name, cell in row.items()}
+    row["paper_percent"] = _published(group)
+    row |= {name: group.runs[0].get(name) or None for name in _SIZES}
+    row |= {"seconds": _mean_of(group, "seconds"), "note": _note(group)}
+    decimals = group.metric.decimals + 2
+    return {name: round(x, decimals) if isinstance(x, float) else x for name, x in row.items()}
+
+
+def _baseline_for(group: Group, task: list[Group], name: str | None) -> Group | None:
+    """It has trained on as many images."""
+    size = "training.train_size"
+    return _baseline([g for g in task if g.settings.get(size) == group.settings.get(size)], name)
+
+
+def _mark_the_best(rows: Table, task: list[Group]) -> None:
+    metric = task[0].metric
+    column, _ = _score_columns(metric)[metric.name]
+    means = [round(statistics.mean(group.scores()), metric.decimals) for group in task]
+    for row, mean in zip(rows, means, strict=True):
+        if len(rows) > 1 and mean == (min(means) if metric.minimize else max(means)):
+            row[column] = Best(row[column])
 
 
 def _rows_by_task(
@@ -108,8 +155,7 @@ def _rows_by_task(
     tables = {}
     for task in dict.fromkeys(group.task for group in groups):
         members = [group for group in groups if group.task == task]
-        baseline = _baseline(members, baseline_name)
-        tables[task] = [make_row(group, baseline) for group in members]
+        tables[task] = [make_row(g, _baseline_for(g, members, baseline_name)) for g in members]
     return tables
 
 
@@ -117,6 +163,7 @@ def by_task(groups: list[Group], baseline_name: str | None) -> dict[str, Table]:
     """A table for each task, without its empty columns."""
     tables = {}
     for task, rows in _rows_by_task(groups, baseline_name, _text_row).items():
+        _mark_the_best(rows, [group for group in groups if group.task == task])
         filled = [column for column in rows[0] if any(row[column] for row in rows)]
         tables[task] = [{column: row[column] for column in filled} for row in rows]
     return tables
@@ -134,6 +181,16 @@ def as_text(text: str) -> str:
     return re.sub(r"([\\|<*`]|\](?=\())", r"\\\1", " ".join(text.split()))
 
 
+def escaped(table: Table, escape: Callable[[str], str], bold: str) -> Table:
+    return [
+        {
+            escape(column): bold.format(escape(cell)) if isinstance(cell, Best) else escape(cell)
+            for column, cell in row.items()
+        }
+        for row in table
+    ]
+
+
 def markdown(table: Table) -> str:
-    rows = [{column: as_text(cell) for column, cell in row.items()} for row in table]
+    rows = escaped(table, as_text, bold="**{}**")
     return tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)

@@ -3,14 +3,51 @@
 Afterwards `data.*` describes the test, and `training.*` what only training images underwent.
 """
 
+import itertools
 from typing import Any
 
-from prcn.runs.identity import MOVES, TRANSFORMATIONS
+from prcn.runs.identity import MOVES, TRANSFORMATIONS, Settings
 
-Settings = dict[str, Any]
+from .runs import Run
 
 # Every config names these, also when they are off. The others are then left out.
 _NOT_MOVED = {"rotation": 0.0, "shift": 0, "scale": 0.0, "flip": False}
+_TRAINING_ONLY = {"data.augment", "data.redraw", "data.train_size"}
+
+
+def is_data(name: str) -> bool:
+    return name.startswith("data.") and name != "data.batch_size"
+
+
+def is_partly_tested(run: Run) -> bool:
+    if "test_metrics" in run:
+        return "share_of_test_set" in run
+    return "trainer.limit_test_batches" in run["settings"]  # an earlier release's record
+
+
+def _as_training(settings: Settings, names: set[str]) -> Settings:
+    return {
+        name.replace("data.", "training.", 1) if name in names else name: value
+        for name, value in settings.items()
+    }
+
+
+def by_what_was_tested(settings: list[Settings], runs: list[Run]) -> list[Settings]:
+    """A data setting is the training's if two runs that differ in it had the same test batches."""
+    tests = []
+    for own, run in zip(settings, runs, strict=True):
+        test = run.get("test_batches_hash"), {n: x for n, x in own.items() if is_data(n)}
+        if test[0] and test not in tests:
+            tests.append(test)
+    same, other = [], []
+    for (hash_a, a), (hash_b, b) in itertools.combinations(tests, 2):
+        differing = {name for name in a | b if a.get(name) != b.get(name)}
+        (same if hash_a == hash_b else other).append(differing)
+    training_only = {name for names in same for name in names} - {"data.class_path"}
+    for names in other:
+        if names <= training_only:  # one of them does change the test
+            training_only -= names
+    return [_as_training(own, training_only) for own in settings]
 
 
 def _trained(settings: Settings, name: str) -> Any:
@@ -62,4 +99,5 @@ def as_tested(settings: Settings, own_ranges: set[str]) -> Settings:
         # Its validation images were left alone, unlike those of a run that only sets test ranges.
         if settings.get("data.val_fraction") and any(_trained(settings, n) for n in own_ranges):
             filed["training.transform_test"] = False
-    return filed
+    is_ours = str(settings.get("data.class_path")).startswith("prcn.")
+    return _as_training(filed, _TRAINING_ONLY if is_ours else set())

@@ -35,10 +35,10 @@ def run(command: str, arguments: list[str]) -> None:
     file = find_config(options.file)
     sweep = read_sweep(file).with_flags(flags)
     sweep = replace(sweep, run_cap=options.run_cap or sweep.run_cap)
-    if sweep.metric.name.startswith("test_"):
+    if sweep.metric.name.startswith(("test_", "test/")):
         print(
             f"warning: {file} ranks by {sweep.metric.name}. That can compare models, but a "
-            "setting chosen by a test metric scores too well. To choose, rank by val_accuracy.",
+            "setting chosen by a test metric scores too well. To choose, rank by a validation one.",
             file=sys.stderr,
         )
 
@@ -52,7 +52,7 @@ def run(command: str, arguments: list[str]) -> None:
 
     launch = partial(_launcher(options), metric=sweep.metric.name)
     with _locked(options.out):
-        folders = Folders(options.out)
+        folders = Folders(options.out, options.rerun_changed)
         for points in rounds:
             with configs_unchanged(points):
                 runs = folders.assign(points)

@@ -18,7 +18,7 @@ from .points import MOST_POINTS, Grid, Template, is_overridden, plain_name
 _METHODS = ("grid", "random", "bayes")
 _READ = ("method", "metric", "parameters", "command", "program", "run_cap")
 _WITHOUT_EFFECT = ("name", "description", "entity", "project", "controller", "apiVersion", "kind")
-_UNSUPPORTED = ("early_terminate", "metrics", "scheduler", "job", "image_uri")
+_UNSUPPORTED = ("metrics", "scheduler", "job", "image_uri")
 _METRIC_DEFAULTS = {"impute": "worst", "impute_while_running": "false"}
 SET_BY_THE_SWEEP = ("run_dir", "ckpt_path")
 
@@ -114,13 +114,24 @@ def _read(content: dict[str, Any]) -> Sweep:
     return sweep
 
 
+def _warn_that_all_run_in_full(key: str) -> None:
+    print(
+        f"warning: `{key}` works only under `wandb agent`. All points run in full.", file=sys.stderr
+    )
+
+
 def _check_keys(content: dict[str, Any]) -> None:
     for key in content:
         if key in _UNSUPPORTED:
             raise SettingsError(f"`{key}` is not supported. Remove it, or use `wandb agent`.")
+        if key == "early_terminate":
+            _warn_that_all_run_in_full(key)
+            continue
         if key in _READ or key in _WITHOUT_EFFECT:
             continue
-        if meant := difflib.get_close_matches(str(key), _READ + _UNSUPPORTED, n=1):
+        if meant := difflib.get_close_matches(
+            str(key), (*_READ, *_UNSUPPORTED, "early_terminate"), n=1
+        ):
             raise SettingsError(f"`{key}` is not a key of a sweep file. Did you mean `{meant[0]}`?")
         print(f"warning: `{key}` is not a key of a sweep file, and is ignored.", file=sys.stderr)
 
@@ -142,7 +153,9 @@ def _read_metric(given: Any) -> Metric:
     if not isinstance(given, dict) or not isinstance(given.get("name"), str):
         raise SettingsError("`metric` needs a `name`, as in {name: val_accuracy, goal: maximize}.")
     for key, value in given.items():
-        if key not in ("name", "goal") and str(value).lower() != _METRIC_DEFAULTS.get(key):
+        if key == "target":
+            _warn_that_all_run_in_full("metric.target")
+        elif key not in ("name", "goal") and str(value).lower() != _METRIC_DEFAULTS.get(key):
             raise SettingsError(f"`metric.{key}` is not supported. Remove it.")
     name, goal = given["name"], given.get("goal", "minimize")
     if goal not in ("minimize", "maximize"):

@@ -39,6 +39,9 @@ def parse(command: str, arguments: list[str]) -> tuple[argparse.Namespace, list[
     parser.add_argument(
         "--dry_run", action="store_true", help="print each point's arguments, and run nothing"
     )
+    parser.add_argument(
+        "--rerun_changed", action="store_true", help="also repeat points whose code has changed"
+    )
 
     slurm = parser.add_argument_group("for each point, with --launcher=slurm")
     slurm.add_argument("--partition")

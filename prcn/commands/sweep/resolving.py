@@ -13,26 +13,22 @@ from prcn.runs.settings import dotted
 
 from .points import Point
 
-# A login node lacks the GPUs that a point asks for. All of these are runtime-only settings.
-_ON_THIS_MACHINE = [
-    "--trainer.accelerator=cpu",
-    "--trainer.devices=1",
-    "--trainer.num_nodes=1",
-    "--trainer.strategy=auto",
-    "--wandb=false",
-]
+
+def resolve(arguments: list[str]) -> Any:
+    """The `TrainingCLI` of `fit` with these arguments: its config, model and data module."""
+    from ..fit import TrainingCLI  # slow to import, and most new sweeps never need it
+
+    with messages_hidden(), contextlib.redirect_stdout(io.StringIO()):
+        return TrainingCLI("fit", arguments, builds_trainer=False)
+
+
+def resolve_point(point: Point) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = point.arguments_in(Path(scratch))
+        return resolve(plain_flags(arguments, bare_flags_are_true=True))
 
 
 def build(arguments: list[str]) -> tuple[dict[str, Any], Any]:
     """The settings of `fit` that affect its results, and its data module."""
-    from prcn.commands.fit import TrainingCLI  # slow to import, and most new sweeps never need it
-
-    with messages_hidden(), contextlib.redirect_stdout(io.StringIO()):
-        cli = TrainingCLI("fit", [*arguments, *_ON_THIS_MACHINE])
+    cli = resolve(arguments)
     return result_settings(dotted(cli.run_config)), cli.datamodule
-
-
-def build_point(point: Point) -> tuple[dict[str, Any], Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = point.arguments_in(Path(scratch))
-        return build(plain_flags(arguments, bare_flags_are_true=True))

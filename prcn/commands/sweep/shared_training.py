@@ -11,13 +11,13 @@ from typing import Any
 import yaml
 
 from prcn.runs.files import BEST, CHECKPOINTS, CONFIG, LAST, RESULT
-from prcn.runs.identity import TEST_ONLY, result_settings
+from prcn.runs.identity import TEST_ONLY, Identity, result_settings
 from prcn.runs.settings import dotted
 from prcn.runs.writing import write_text
 
 from .folders import most_advanced_first
 from .points import Point, PointRun, plain_name
-from .resolving import build_point
+from .resolving import resolve_point
 
 
 def launch_in_two_steps(runs: list[PointRun], launch: Callable[[list[PointRun]], None]) -> None:
@@ -63,8 +63,12 @@ def _copy_training(source: Path, point: Point, folder: Path) -> bool:
     from prcn.datamodules import ImageDataModule  # these load Lightning
     from prcn.runs.checkpoints import KEY, read_checkpoint, write_checkpoint
 
+    from ..fit.recording_identity import identity_before_loading
+
     try:
-        settings, data = build_point(point)
+        cli = resolve_point(point)
+        now = identity_before_loading(cli.run_config, cli.model, cli.datamodule)
+        settings, data = now.settings, cli.datamodule
         checkpoints = {LAST: read_checkpoint(source / LAST)}
         if (source / BEST).exists():
             checkpoints[BEST] = read_checkpoint(source / BEST)
@@ -79,6 +83,7 @@ def _copy_training(source: Path, point: Point, folder: Path) -> bool:
         isinstance(data, ImageDataModule)  # another kind may mean anything by these names
         and ours.get("training_ended")
         and not _is_watched(config)
+        and not Identity.of_run(config, ours).changed_code(now)
         and _without_the_test(result_settings(dotted(config))) == _without_the_test(settings)
     )
     if not can_share:
@@ -87,7 +92,7 @@ def _copy_training(source: Path, point: Point, folder: Path) -> bool:
     arguments = config["data"]["init_args"]
     for name in arguments:
         if f"data.{name}" in TEST_ONLY:
-            arguments[name] = settings.get(f"data.{name}")
+            arguments[name] = cli.run_config["data"]["init_args"][name]
     (folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
     write_text(folder / CONFIG, yaml.safe_dump(config, sort_keys=False))
     for name in reversed(checkpoints):  # last.ckpt at the end: it marks the copy as whole

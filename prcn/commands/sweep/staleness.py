@@ -1,6 +1,6 @@
 """Tells whether a run folder still holds what its point means today.
 
-The same arguments mean another run once a config that they name, or the data, has changed.
+The same arguments mean another run once a file that they name, the data or the code has changed.
 """
 
 import contextlib
@@ -14,25 +14,21 @@ from prcn.commands.arguments import find_config
 from prcn.commands.silencing import messages_hidden
 from prcn.errors import SettingsError
 from prcn.runs.files import CONFIG, LAST, RESULT
-from prcn.runs.identity import TEST_ONLY, TRANSFORMATIONS, result_settings
+from prcn.runs.identity import APPLIED_AFTER_LOADING, Identity
 from prcn.runs.results import read_result
-from prcn.runs.settings import dotted, read_yaml
+from prcn.runs.settings import read_yaml
 
 from .points import Point
-from .resolving import build, build_point
-
-# Runs that differ only in these load the same images, so those are loaded once.
-_APPLIED_AFTER_LOADING = {
-    "data.batch_size",
-    *(f"data.{name}" for name in TRANSFORMATIONS),
-    *TEST_ONLY,
-}
+from .resolving import build, resolve_point
 
 
 class StalenessCheck:
+    """Compares a folder's `Identity` with the one that its point would have now."""
+
     def __init__(self) -> None:
-        self._fingerprints: dict[str, str | None] = {}  # by the settings that choose the images
+        self._data_hashes: dict[str, dict[str, str]] = {}  # by the settings that choose the data
         self.data_was_not_compared = False
+        self.changed_code: dict[Path, list[str]] = {}  # the modules, for each folder that counts
 
     def what_changed(self, point: Point, folder: Path) -> str | None:
         """None if the folder can be counted or resumed as this point."""
@@ -47,51 +43,74 @@ class StalenessCheck:
             return str(error).splitlines()[0].rstrip(".")
 
     def _compare(self, point: Point, folder: Path) -> str | None:
-        now, data = build_point(point)
-        trained_on = _recorded_fingerprint(folder)
-        before = result_settings(dotted(read_yaml(folder / CONFIG)))
-        if before != now:  # perhaps only by settings that were added since: fill those in
-            stored = [f"--config={folder / CONFIG}"]
-            if trained_on and (folder / RESULT).exists() and "data.root" in now:
-                stored.append(f"--data.root={now['data.root']}")  # data may move; its pixels decide
-            before, _ = build(stored)
+        from ..fit.recording_identity import identity_before_loading  # it loads Lightning
 
-        for name in sorted(before.keys() | now.keys()):
-            if before.get(name) != now.get(name):
-                return f"{name} was {before.get(name)}, and is now {now.get(name)}"
-        if now.get("init_from") and _is_newer(Path(now["init_from"]), folder / CONFIG):
-            return f"{now['init_from']} has changed"
-        if trained_on is None:
-            self.data_was_not_compared |= (folder / RESULT).exists()
-        elif trained_on != self._fingerprint(now, data):
-            return "the data has changed"
+        cli, config = resolve_point(point), read_yaml(folder / CONFIG)
+        now = identity_before_loading(cli.run_config, cli.model, cli.datamodule)
+        before, is_finished = (
+            Identity.of_run(config, _stored_by(folder)),
+            (folder / RESULT).exists(),
+        )
+        if changes := before.resumes_with_changes():
+            return f"it was resumed with a change: {changes[0]}"
+        if before.data:
+            now.data = self._hashes_of_the_data(cli, now)
+        if not is_finished and before.settings.get("data.root") != now.settings.get("data.root"):
+            return "its data has moved"  # and it would resume with the old place
+        if now.changed_settings(before):  # perhaps only by settings that were added since
+            stored = [f"--config={folder / CONFIG}"]
+            if "fingerprint" in before.data and "data.root" in now.settings:
+                stored.append(f"--data.root={now.settings['data.root']}")
+            before.settings, _ = build(stored)
+        now.processes = _processes(cli.run_config["trainer"], config["trainer"])
+
+        for name, change in now.changes_since(before).items():
+            is_a_setting = name in before.settings or name in now.settings
+            return f"{name} {change}" + f", and is now {now.settings.get(name)}" * is_a_setting
+        start = now.settings.get("init_from")
+        if start and not before.files and _is_newer(Path(start), folder / CONFIG):
+            return f"{start} has changed"  # all that a run without its hash can tell
+        self.data_was_not_compared |= is_finished and not before.data
+        self.changed_code[folder] = now.changed_code(before)
         return None
 
-    def _fingerprint(self, settings: dict[str, Any], data: Any) -> str | None:
+    def _hashes_of_the_data(self, cli: Any, now: Identity) -> dict[str, str]:
+        from ..fit.recording_identity import hashes_after_setup
+
+        ignored = APPLIED_AFTER_LOADING if hasattr(cli.datamodule, "fingerprint") else set()
         choice = {
-            name: value
-            for name, value in settings.items()
-            if name.startswith("data.") and name not in _APPLIED_AFTER_LOADING
+            n: x for n, x in now.settings.items() if n.startswith("data.") and n not in ignored
         }
-        if repr(choice) not in self._fingerprints:
-            data.prepare_data()
-            data.setup("fit")
-            self._fingerprints[repr(choice)] = data.fingerprint()
-        return self._fingerprints[repr(choice)]
+        # A user's module may draw its data as it is set up, from where the model left the seed.
+        key = repr(choice if ignored else now.settings)
+        if key not in self._data_hashes:
+            self._data_hashes[key] = hashes_after_setup(cli.model, cli.datamodule)
+        return self._data_hashes[key]
+
+
+def _processes(trainer: dict[str, Any], earlier_trainer: dict[str, Any]) -> int | None:
+    """None if it is left to the machine, as it was then."""
+    devices = trainer["devices"]
+    if devices in ("auto", -1, "-1"):  # a sweep gives each point one GPU, unless asked for more
+        return None if devices == earlier_trainer.get("devices") else 1
+    if isinstance(devices, str):
+        devices = [n for n in devices.split(",") if n.strip()] if "," in devices else int(devices)
+    count: int = len(devices) if isinstance(devices, list) else devices
+    return count * int(trainer["num_nodes"])
 
 
 def _is_newer(path: Path, other: Path) -> bool:
     return path.expanduser().stat().st_mtime > other.stat().st_mtime
 
 
-def _recorded_fingerprint(folder: Path) -> str | None:
+def _stored_by(folder: Path) -> dict[str, Any]:
     if (folder / RESULT).exists():
-        return read_result(folder).get("data_fingerprint")
+        return read_result(folder)
     if (folder / LAST).exists():
         from prcn.runs.checkpoints import KEY, read_checkpoint
 
-        return read_checkpoint(folder / LAST)[KEY].get("data_fingerprint")
-    return None
+        return dict(read_checkpoint(folder / LAST)[KEY])
+    return {}
 
 
 def _named_configs(points: list[Point]) -> dict[str, bytes]:

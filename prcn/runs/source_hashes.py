@@ -1,0 +1,95 @@
+"""Hashes the source that defines a run's model, layers and data, and the files that it names."""
+
+import ast
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+_OURS = ("prcn.ops", "prcn.lightning_modules", "prcn.datamodules")
+_LIBRARIES = ("torch", "torchvision", "torchmetrics", "lightning", "pytorch_lightning", "prcn")
+_INSTALLED = [Path(sysconfig.get_path(name)) for name in ("purelib", "platlib", "stdlib")]
+_DIGITS = 16
+
+
+def _group_of(module: str) -> str | None:
+    """What a hash is filed under: one of our folders, or a user's module. None for a library's."""
+    package = module.partition(".")[0]
+    if package in _LIBRARIES or package in sys.stdlib_module_names:
+        return next((ours for ours in _OURS if f"{module}.".startswith(f"{ours}.")), None)
+    return module
+
+
+def _file_of(module: str) -> Path | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if module not in sys.modules and "." not in module:  # it is imported inside a function
+        file = getattr(importlib.util.find_spec(module), "origin", None)
+    return Path(file) if file and file.endswith(".py") and Path(file).is_file() else None
+
+
+@functools.cache
+def _imports(source: bytes, package: str) -> list[str]:
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    return names
+
+
+def _is_followed(module: str, importer: str) -> bool:
+    """Imports lead on through a project's own files, and not into other installed packages."""
+    if _group_of(module) is None or (file := _file_of(module)) is None:
+        return False
+    is_same_package = module.partition(".")[0] == importer.partition(".")[0]
+    is_installed = any(file.is_relative_to(folder) for folder in _INSTALLED)
+    return is_same_package or module.startswith("prcn.") or not is_installed
+
+
+def code_hashes(classes: Iterable[type]) -> dict[str, str]:
+    """Of the modules that define these classes and their bases, and of what those import."""
+    waiting = {base.__module__ for kind in classes for base in kind.__mro__}
+    sources: dict[str, bytes] = {}
+    while waiting:
+        module = waiting.pop()
+        if module in sources or _group_of(module) is None or (file := _file_of(module)) is None:
+            continue
+        sources[module] = file.read_bytes().replace(b"\r\n", b"\n")
+        package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+        try:
+            imported = _imports(sources[module], package)
+        except SyntaxError:  # it is being edited
+            imported = []
+        waiting.update(name for name in imported if _is_followed(name, module))
+    groups: dict[Any, Any] = defaultdict(hashlib.sha256)
+    for module in sorted(sources):
+        groups[_group_of(module)].update(sources[module])
+    return {name: digest.hexdigest()[:_DIGITS] for name, digest in groups.items()}
+
+
+def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(f"{name}.{key}", item)
+
+
+def file_hashes(settings: dict[str, Any]) -> dict[str, str]:
+    """By setting, of each existing file that one names."""
+    hashes = {}
+    for setting, value in settings.items():
+        for name, text in _texts(setting, value):
+            path = Path(text).expanduser() if text.startswith("~/") else Path(text)
+            if os.path.isfile(path):  # noqa: PTH113 (false for text that is no path, where pathlib raises)
+                with path.open("rb") as file:
+                    hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
+    return hashes
