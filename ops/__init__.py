@@ -9,6 +9,7 @@ if __name__ == "ops" and (Path(__file__).parent.parent / "prcn" / "compat").exis
 else:
     from .backends.choice import set_backend
     from .conversion.convert import convert
+    from .conversion.loading import load_converted
     from .functional import connectome_conv2d, connectome_pool
     from .layers import NPTNConv2d, PRCConv1d, PRCConv2d, PRCConv3d
 
@@ -20,5 +21,6 @@ __all__ = [
     "connectome_conv2d",
     "connectome_pool",
     "convert",
+    "load_converted",
     "set_backend",
 ]

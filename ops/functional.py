@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .backends import choice, conv_operator, pool_operator, tracing
+from .backends import choice, conv_operator, exported, pool_operator, tracing
 from .backends.registration import needs_gradient
 from .backends.torch_internals import is_any_autocast_enabled
 from .connectome import require_indices, require_permutation
@@ -97,23 +97,30 @@ def connectome_conv(
     padding: Size | str,
     dilation: Size,
     backend: str,
+    for_inference: bool = False,
 ) -> Tensor:
     """`connectome_conv2d` over `rank` spatial axes: 1, 2 or 3."""
     sizes = pool_size, out_channels, stride, padding, dilation
     if x.dim() == rank + 1:
-        return connectome_conv(rank, x[None], weight, bias, connectome, *sizes, backend)[0]
+        rest = *sizes, backend, for_inference
+        return connectome_conv(rank, x[None], weight, bias, connectome, *rest)[0]
     x, weight, bias = _cast_as_for_a_convolution(x, weight, bias)
     shape = _check_conv(rank, x, weight, bias, connectome, *sizes)
     chosen = choice.choose(backend, x.device.type, x.dtype, int(pool_size))
     may_fall_back = choice.may_fall_back(backend)
 
+    is_exported = for_inference and chosen == "reference" and tracing.is_exporting()
+    if is_exported and exported.suits(int(pool_size)):
+        return exported.connectome_conv(x, weight, bias, _as_indices(connectome, x), shape)
     image_shape = shape.as_one_row() if rank == 1 else shape  # the kernels take images
     if chosen == "reference" or rank == 3 or not choice.FUSED[chosen].fuses(image_shape):
         maps = reference.expand(x, weight, bias, shape)
-        return _pool(maps, connectome, shape.pool_size, shape.outputs, chosen, may_fall_back)
+        out = _pool(maps, connectome, shape.pool_size, shape.outputs, chosen, may_fall_back)
+        return in_layout_for(x, weight, out)
+    channels_last = rank == 2 and (is_channels_last(x) or is_channels_last(weight))
     if rank == 1:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-    settings = conv_operator.Settings(image_shape, chosen, is_channels_last(x), may_fall_back)
+    settings = conv_operator.Settings(image_shape, chosen, channels_last, may_fall_back)
     out = conv_operator.run(settings, x, weight, bias, _as_indices(connectome, x))
     return out.squeeze(2) if rank == 1 else out
 
@@ -179,7 +186,24 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def is_channels_last(x: Tensor) -> bool:
-    return bool(x.stride(1) == 1 and x.shape[2] * x.shape[3] > 1)
+    """By the rule of torch's convolutions, which also settles the strides of axes of length 1."""
+    strides, least = x.stride(), 0
+    for axis in 1, *range(x.dim() - 1, 1, -1), 0:
+        if strides[axis] < max(least, 1) or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * x.shape[axis]
+    return True
+
+
+@torch.fx.wrap
+def in_layout_for(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """`out` in the memory layout that a convolution of `x` with `weight` has."""
+    if x.dim() != weight.dim() or x.dim() == 3 or not tracing.is_plain_eager():
+        return out
+    if is_channels_last(x) or is_channels_last(weight):
+        layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        return out.contiguous(memory_format=layout)
+    return out.contiguous()
 
 
 def _checked_indices(connectome: Tensor, x: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class ConnectomeConv(Wired, choice.HasBackend):
         self.weight = nn.Parameter(torch.empty(maps, 1, *self.kernel_size))
         self.register_parameter("bias", nn.Parameter(torch.empty(maps)) if bias else None)
         self._wire(connectome, self.weight.device)
-        self.units = ConvUnits()
+        self.units = Units()
         self.reset_parameters()
 
     @property
@@ -122,7 +122,7 @@ class ConnectomeConv(Wired, choice.HasBackend):
         else:  # one kernel can do all four steps
             return self._connectome_conv(x, weight, bias, outputs=self.pooled_channels)
         units = self.units.show_to_hooks(units, weight, bias)
-        return _mean(units, self.pooled_channels, self.rank)
+        return functional.in_layout_for(x, weight, _mean(units, self.pooled_channels, self.rank))
 
     def chosen_backend(self, device: torch.device) -> str:
         """What `pooled` runs on there. Raises if a back end that was asked for by name cannot."""
@@ -145,7 +145,7 @@ class ConnectomeConv(Wired, choice.HasBackend):
         connectome = _connectome_for(x, self.connectome_bits, self.rank, self.in_channels)
         sizes = self.CMP, outputs, self.stride, padding, self.dilation
         return functional.connectome_conv(
-            self.rank, x, weight, bias, connectome, *sizes, self.backend
+            self.rank, x, weight, bias, connectome, *sizes, self.backend, not self.training
         )
 
     def _padded(self, x: Tensor) -> tuple[Tensor, Size | str]:
@@ -162,7 +162,7 @@ class ConnectomeConv(Wired, choice.HasBackend):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if getattr(self, "units", None) is None:  # an earlier release's pickle
-            self.units = ConvUnits()
+            self.units = Units()
 
     def extra_repr(self) -> str:
         text = (
@@ -216,8 +216,10 @@ def _building_for(device: Device) -> AbstractContextManager[Any]:
     return torch.device("meta") if is_meta else nullcontext()
 
 
-class ConvUnits(nn.Module):
+class Units(nn.Module):
     """Passes on a layer's units before the mean or the mix, so that a hook can see them.
+
+    Its name lacks "Conv", since initialisers take such a module to have a `weight`.
 
     torchinfo counts multiply-adds only in modules without children, by their `named_parameters`.
     So while its hooks run, this module lists the filters that made the units.

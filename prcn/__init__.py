@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         connectome_conv2d,
         connectome_pool,
         convert,
+        load_converted,
         set_backend,
     )
 
@@ -45,6 +46,7 @@ __all__ = [
     "connectome_pool",
     "convert",
     "load",
+    "load_converted",
     "preprocess",
     "set_backend",
 ]

@@ -1,6 +1,6 @@
 """Measures what `convert(calibration=...)` keeps of a pretrained ResNet-18, on CIFAR-10.
 
-python -m scripts.warm_start accuracy --data FOLDER_OR_ARCHIVE   (needs huggingface_hub)
+python -m scripts.warm_start accuracy --data FOLDER_OR_ARCHIVE   (needs the dev extra)
 python -m scripts.warm_start speed
 
 Each rewrites its part of results/warm-start.json. `warm_start_table` renders it for the docs.
@@ -9,9 +9,13 @@ Each rewrites its part of results/warm-start.json. `warm_start_table` renders it
 import argparse
 import copy
 import json
+import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,6 +25,7 @@ from torchvision.models import resnet18
 
 import prcn
 from prcn.commands.allocator import keep_freed_memory
+from prcn.commands.bench.exported import as_onnx, export, session_for
 from prcn.commands.bench.measure import race
 from prcn.datamodules.cifar10 import read_cifar
 from prcn.lightning_modules.backbones.pretrained import load_pretrained
@@ -31,6 +36,7 @@ from .warm_start_table import RECORD
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 CONVERSION: dict[str, Any] = {"G": 8, "CMP": 2, "exclude": "conv1"}
+WITHOUT_A_MAX = CONVERSION | {"G": 4, "CMP": 1}  # as many units, and so the same mix
 SIZE, BATCH = 64, 32
 CALIBRATION_IMAGES, TRAINING_IMAGES, TEST_IMAGES = 256, 3200, 2000
 SEEDS = (0, 1, 2)
@@ -41,6 +47,7 @@ IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 
 Labelled = tuple[Tensor, Tensor]
+Body = Callable[[Tensor], Tensor]
 
 
 def sample(image_set: Any, count: int) -> Labelled:
@@ -53,16 +60,47 @@ def sample(image_set: Any, count: int) -> Labelled:
 
 
 @torch.no_grad()
-def outputs(model: nn.Module, images: Tensor) -> Tensor:
-    model.eval()
+def outputs(model: Body, images: Tensor) -> Tensor:
+    if isinstance(model, nn.Module):
+        model.eval()
     return torch.cat([model(batch) for batch in images.split(BATCH)])
+
+
+def in_int8(onnx: bytes, images: Tensor) -> bytes:
+    """By onnxruntime's static quantization, with ranges from those images."""
+    from onnxruntime import quantization
+
+    feeds = iter([{"images": batch.contiguous().numpy()} for batch in images.split(BATCH)])
+    with tempfile.TemporaryDirectory() as folder:
+        source, folded, result = (Path(folder, f"{name}.onnx") for name in "abc")
+        source.write_bytes(onnx)
+        quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            folded,
+            result,
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            reduce_range=True,  # or sums overflow on processors without VNNI
+        )
+        return result.read_bytes()
+
+
+def onnx_of(model: nn.Module, images: Tensor) -> bytes:
+    plain = copy.deepcopy(model).to(memory_format=torch.contiguous_format)
+    return as_onnx(export(plain, images.contiguous())).SerializeToString()
+
+
+def in_onnxruntime(onnx: bytes) -> Body:
+    session = session_for(onnx)
+    return lambda x: torch.from_numpy(session.run(None, {"images": x.contiguous().numpy()})[0])
 
 
 def percent_right(logits: Tensor, labels: Tensor) -> float:
     return round(100 * (logits.argmax(1) == labels).double().mean().item(), 2)
 
 
-def probe(body: nn.Module, train: Labelled, test: Labelled) -> float:
+def probe(body: Body, train: Labelled, test: Labelled) -> float:
     """The accuracy of logistic regression on the frozen, standardised features."""
     features = outputs(body, train[0])
     mean, std = features.mean(0), features.std(0) + 1e-6
@@ -116,26 +154,34 @@ def accuracy(data: Path) -> dict[str, Any]:
     original.fc = nn.Identity()
     original.to(memory_format=torch.channels_last)
 
-    runs: dict[str, dict[str, list[float]]] = {
-        name: {"probe": [], "fine_tuned": []} for name in ("original", "cold", "warm")
-    }
+    runs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     runs["original"]["probe"].append(probe(original, train, test))  # no seed changes it
     calibration_seconds = []
     for seed in SEEDS:
         torch.manual_seed(seed)
         images = train[0][torch.randperm(TRAINING_IMAGES)[:CALIBRATION_IMAGES]]
-        convert = partial(prcn.convert, original, **CONVERSION, seed=100 * seed, verbose=False)
+        convert = partial(prcn.convert, original, seed=100 * seed, verbose=False)
         started = time.process_time()
-        warm = convert(calibration=images.split(BATCH))
+        warm = convert(**CONVERSION, calibration=images.split(BATCH))
         calibration_seconds.append(round(time.process_time() - started, 1))
-        for name, body in ("original", original), ("cold", convert()), ("warm", warm):
+        bodies: dict[str, Body] = {
+            "original": original,
+            "cold": convert(**CONVERSION),
+            "warm": warm,
+            "warm, no max": convert(**WITHOUT_A_MAX, calibration=images.split(BATCH)),
+            "original, int8": in_onnxruntime(in_int8(onnx_of(original, images), images)),
+            "warm, int8": in_onnxruntime(in_int8(onnx_of(warm, images), images)),
+        }
+        for name, body in bodies.items():
             if body is not original:
                 runs[name]["probe"].append(probe(body, train, test))
-            runs[name]["fine_tuned"].append(fine_tune(body, train, test, seed))
-            print(f"seed {seed}, {name}: {runs[name]}", flush=True)
+            if isinstance(body, nn.Module):
+                runs[name]["fine_tuned"].append(fine_tune(body, train, test, seed))
+            print(f"seed {seed}, {name}: {dict(runs[name])}", flush=True)
     return {
         "weights": WEIGHTS,
         "conversion": CONVERSION,
+        "without_a_max": WITHOUT_A_MAX,
         "jpeg_copy": sets["train"].jpeg_copy,
         "image_size": SIZE,
         "calibration_images": CALIBRATION_IMAGES,
@@ -155,7 +201,8 @@ def speed(rounds: int) -> dict[str, Any]:
     original = resnet18(num_classes=10)
     models = {
         "original": original,
-        "converted": prcn.convert(original, **CONVERSION, verbose=False),
+        "warm": prcn.convert(original, **CONVERSION, verbose=False),
+        "warm, no max": prcn.convert(original, **WITHOUT_A_MAX, verbose=False),
     }
     images, labels = torch.randn(BATCH, 3, SIZE, SIZE), torch.arange(BATCH) % 10
     layouts = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
@@ -163,19 +210,23 @@ def speed(rounds: int) -> dict[str, Any]:
     for name, model in models.items():
         for layout_name, layout in layouts.items():
             twin = copy.deepcopy(model).to(memory_format=layout)
-            x, key = images.contiguous(memory_format=layout), f"{name}, {layout_name}"
+            x, key = images.contiguous(memory_format=layout), f"{name}: {layout_name}"
             training[key] = partial(training_step, twin, optimizer_for(twin), x, labels)
             inference[key] = partial(outputs, copy.deepcopy(twin), x)
+    files = {name: onnx_of(model, images) for name, model in models.items()}
+    files |= {f"{name}, int8": in_int8(files[name], images) for name in ("original", "warm")}
+    exported: dict[str, Any] = {
+        name: partial(in_onnxruntime(file), images) for name, file in files.items()
+    }
     cpu = torch.device("cpu")
     return {
         "batch": BATCH,
         "rounds": rounds,
         "parameters": {name: sum(p.numel() for p in m.parameters()) for name, m in models.items()},
-        "bytes": {
-            name: sum(t.nbytes for t in m.state_dict().values()) for name, m in models.items()
-        },
+        "onnx_bytes": {name: len(file) for name, file in files.items()},
         "training": race(dict(training), cpu, rounds),
         "inference": race(dict(inference), cpu, rounds),
+        "onnxruntime": race(exported, cpu, rounds),
     }
 
 

@@ -6,6 +6,7 @@ from statistics import mean, stdev
 from typing import Any
 
 from prcn.commands.report import tables
+from prcn.commands.report.groups import difference
 
 RECORD = Path(__file__).parent.parent / "results" / "warm-start.json"
 
@@ -16,9 +17,16 @@ def _with_spread(values: list[float]) -> str:
 
 def _speed_up(timings: dict[str, Any], model: str) -> str:
     def in_its_best_layout(name: str) -> float:
-        return min(timing["ms"] for key, timing in timings.items() if key.startswith(name))
+        own = [timing["ms"] for key, timing in timings.items() if key.partition(":")[0] == name]
+        return min(own, default=0)
 
-    return f"{in_its_best_layout('original') / in_its_best_layout(model):.2f}×"
+    ms = in_its_best_layout(model)
+    return f"{in_its_best_layout('original') / ms:.2f}×" if ms else ""
+
+
+def _lead(runs: dict[str, Any], measure: str) -> str:
+    gap, margin = difference(runs["warm"][measure], runs["warm, no max"][measure])
+    return f"{gap:+.1f}" + (f" [{gap - margin:+.1f}, {gap + margin:+.1f}]" if margin else "")
 
 
 def markdown() -> str:
@@ -27,16 +35,18 @@ def markdown() -> str:
     runs = accuracy["percent_right"]
     rows = []
     for name, scores in runs.items():
-        model = "original" if name == "original" else "converted"
+        model = name.replace("cold", "warm")  # they do the same work
         rows.append(
             {
                 "model": name,
                 "linear probe, %": _with_spread(scores["probe"]),
-                "fine-tuned, %": _with_spread(scores["fine_tuned"]),
-                "parameters": f"{speed['parameters'][model] / 1e6:.1f} M",
-                "state dict": f"{speed['bytes'][model] / 1e6:.0f} MB",
+                "fine-tuned, %": _with_spread(scores["fine_tuned"])
+                if "fine_tuned" in scores
+                else "",
+                "ONNX file": f"{speed['onnx_bytes'][model] / 1e6:.0f} MB",
                 "training speed": _speed_up(speed["training"], model),
                 "inference speed": _speed_up(speed["inference"], model),
+                "in onnxruntime": _speed_up(speed["onnxruntime"], model),
             }
         )
     (original,) = runs["original"]["probe"]
@@ -47,6 +57,8 @@ def markdown() -> str:
     sentences = [
         f"On the probe, the warm start recovers {_with_spread(recovered)}% of what the cold "
         "conversion loses.",
+        f"The max's lead, with Welch's 95% interval, is {_lead(runs, 'probe')} points on the probe "
+        f"and {_lead(runs, 'fine_tuned')} after fine-tuning.",
         f"Figures are the mean ± standard deviation of {len(accuracy['seeds'])} seeds.",
         f"Calibration took {mean(accuracy['calibration_cpu_seconds']):.0f} s of processor time.",
         f"Speeds were measured side by side on {speed['hardware']}.",

@@ -5,9 +5,11 @@ import os
 import resource
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from lightning import Callback
+from lightning.pytorch.loops import utilities
 
 
 def flag(name):
@@ -82,3 +84,12 @@ class KeepsAnObject(Callback):
 class SpoilsTheTest(Callback):
     def on_test_batch_start(self, trainer, model, batch, batch_idx):
         batch[0][0] = torch.nan
+
+
+class AsUnderNccl(Callback):
+    def on_train_start(self, trainer, model):
+        trainer.fit_loop.epoch_loop.val_loop.inference_mode = True
+        utilities.dist = SimpleNamespace(get_backend=lambda: "nccl")
+
+    def on_validation_epoch_end(self, trainer, model):
+        self.log("val_in_inference_mode", float(torch.is_inference_mode_enabled()), sync_dist=True)

@@ -12,7 +12,7 @@ import torch
 from prcn import load
 from scripts import run_extending, update_docs
 from tests.fixtures import ROOT, write_arrays
-from tests.running import column, last, prcn, read_csv, result_of
+from tests.running import column, last, prcn, read_csv, result_of, spawn
 
 each_page = pytest.mark.parametrize("page", update_docs.PAGES, ids=lambda path: path.stem)
 
@@ -59,8 +59,14 @@ def test_the_own_data_page_from_top_to_bottom(tmp_path, pictures, monkeypatch):
 def test_the_extending_page_from_top_to_bottom(tmp_path, monkeypatch, in_process):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # the command adds the working folder
-    run_extending.run_page(ROOT / "docs" / "extending.md", lambda words: prcn(*words), run_code)
-    runs = tmp_path / "runs"
+    page, runs = ROOT / "docs" / "extending.md", tmp_path / "runs"
+    run_extending.run_page(page, lambda words: prcn(*words), run_code, lambda words: spawn(*words))
+    assert len(read_csv(runs / "weights" / "summary.csv")) == 2
+    assert "class_weights=[1, 1, 5]" in Path("report/weights/report.md").read_text(encoding="utf-8")
+    assert column(runs / "denoiser", "epoch") == [0, 1] and "test/mae" in result_of(
+        runs / "denoiser"
+    )
+    assert Path("report/filters/test-mae-by-g-1.png").exists()
     assert {result_of(run)["backend"] for run in runs.glob("rules/*/")} == {"cpu", "reference"}
     assert "Soft" in Path("report", "report.md").read_text(encoding="utf-8")
     neighbours = load(last(runs / "neighbours")).backbone.layers[2]

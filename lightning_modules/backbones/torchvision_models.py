@@ -71,17 +71,20 @@ class Torchvision(Backbone, ModuleWithStateHooks):
         if G is None:
             self.layers = model
             return
-        self.layers = convert(
-            model,
-            G=G,
-            CMP=CMP,
-            include=include,
-            exclude=exclude,
-            backend=backend,
-            scope=scope,
-            layer=layer,
-            seed=next(wiring_seeds(wiring_seed)),
-        )
+        is_new = needs_initial_weights()  # else its user has heard what the conversion does
+        with warnings.catch_warnings(action=None if is_new else "ignore"):
+            self.layers = convert(
+                model,
+                G=G,
+                CMP=CMP,
+                include=include,
+                exclude=exclude,
+                backend=backend,
+                scope=scope,
+                layer=layer,
+                seed=next(wiring_seeds(wiring_seed)),
+                verbose=is_new,
+            )
         if is_pretrained and self._converted_names():
             vars(self)["_to_imitate"] = model  # no submodule, so it is neither trained nor saved
 

@@ -29,6 +29,13 @@ def needs_standard_operators() -> bool:
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
 
 
+def is_exporting() -> bool:
+    """True in `torch.export`, and in either of the ONNX exporters."""
+    return torch.compiler.is_exporting() or (
+        torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()
+    )
+
+
 def _is_recorded() -> bool:
     return (
         torch.compiler.is_compiling()

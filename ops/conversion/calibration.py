@@ -18,7 +18,7 @@ from ..errors import LayerError
 from ..layers import PRCConv
 from . import attachments, leads
 from .attachments import Convolution
-from .calibration_inputs import repeatable
+from .calibration_inputs import Call, repeatable, run
 from .mix_fit import MixFit
 from .patches import Watcher
 
@@ -49,7 +49,7 @@ def calibrate(
         torch.no_grad(),
         torch.autocast(like.device.type, enabled=False),
         _evaluating(converted),
-        repeatable(batches, like) as inputs,
+        repeatable(batches, original, like) as inputs,
         tqdm(total=len(layers) + 1, desc="Calibrating", unit="pass", disable=not verbose) as bar,
     ):
         watchers = _watch(original, convs, inputs())
@@ -64,9 +64,9 @@ def calibrate(
                 with torch.device("cpu"):  # whatever the default device is
                     prior = leads.set_leads(layer, conv, watcher.patches())
                 fit = MixFit(layer, conv, prior)
-                for x in inputs() if watcher.most_calls else []:
-                    targets = _outputs(original, conv, x, watcher.most_calls)
-                    units = _outputs(converted, layer.units, x, watcher.most_calls)
+                for call in inputs() if watcher.most_calls else []:
+                    targets = _outputs(original, conv, call, watcher.most_calls)
+                    units = _outputs(converted, layer.units, call, watcher.most_calls)
                     for pair in zip(units, targets, strict=False):
                         fit.add(*pair)
                 remarks[name] = fit.finish()
@@ -86,7 +86,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _watch(
-    original: nn.Module, convs: dict[str, Convolution], inputs: Iterator[Tensor]
+    original: nn.Module, convs: dict[str, Convolution], inputs: Iterator[Call]
 ) -> dict[str, Watcher]:
     """A watcher for each convolution, in the order in which the model first calls them."""
     watchers = {name: Watcher(conv) for name, conv in convs.items()}
@@ -101,10 +101,10 @@ def _watch(
             hooks.enter_context(
                 conv.register_forward_hook(watchers[name], prepend=True, with_kwargs=True)
             )
-        for x in inputs:
+        for call in inputs:
             for watcher in watchers.values():
                 watcher.calls = 0
-            original(x)
+            run(original, call)
     return called | watchers
 
 
@@ -112,7 +112,7 @@ class _SeenEnough(Exception):
     """Ends a forward pass early."""
 
 
-def _outputs(model: nn.Module, module: nn.Module, x: Tensor, calls: int) -> list[Tensor]:
+def _outputs(model: nn.Module, module: nn.Module, call: Call, calls: int) -> list[Tensor]:
     """What `module` gives, before any hook of the user's, each time that the model calls it."""
     outputs = []
 
@@ -122,7 +122,7 @@ def _outputs(model: nn.Module, module: nn.Module, x: Tensor, calls: int) -> list
             raise _SeenEnough
 
     with module.register_forward_hook(keep, prepend=True), suppress(_SeenEnough):
-        model(x.clone())
+        run(model, call)
     return outputs
 
 

@@ -1,8 +1,8 @@
 """Puts PRC layers in place of a model's convolutions."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,34 +15,25 @@ from ..shapes import positive
 from . import attachments
 from .attachments import Convolution
 from .calibration import calibrate
+from .initial_weights import match_statistics
+from .report import ConversionReport, Size, count_parameters
 
 Selection = str | Sequence[str] | Callable[[str, nn.Module], bool]
 
+# The key, in a layer's state dict, of what its shapes do not show: CMP, and 1 for a user's class.
+RECORD = "conversion"
+
+_DEFAULT_G, _DEFAULT_CMP = 8, 2
+_MOST_NAMED = 5  # layers, in a warning
 _TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _LAYER_OF_RANK: dict[int, Callable[..., PRCConv]] = {1: PRCConv1d, 2: PRCConv2d, 3: PRCConv3d}
-
-
-@dataclass
-class ConversionReport:
-    """By layer name: what each replaced layer became, and why each other one was left."""
-
-    parameters_before: int
-    parameters_after: int = 0
-    replaced: dict[str, str] = field(default_factory=dict)
-    left: dict[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        lines = [f"replaced  {name or '(model)'}: {new}" for name, new in self.replaced.items()]
-        lines += [f"left      {name or '(model)'}: {why}" for name, why in self.left.items()]
-        lines.append(f"parameters: {self.parameters_before:,} -> {self.parameters_after:,}")
-        return "\n".join(lines)
 
 
 def convert(
     model: nn.Module,
     *,
-    G: int = 8,
-    CMP: int = 2,
+    G: int | Mapping[str, int] = _DEFAULT_G,
+    CMP: int | Mapping[str, int] = _DEFAULT_CMP,
     include: Selection | None = None,
     exclude: Selection | None = None,
     mix: str = "conv",
@@ -62,7 +53,8 @@ def convert(
     Args:
         model: Any module. It is not changed.
         G: Filters per input channel. A layer whose maps CMP would not divide gets the next G up.
-        CMP: Maps per max-pooling unit.
+            `{"layer4.*": 4, "*": 8}` gives it by pattern: the first match wins.
+        CMP: Maps per max-pooling unit, given in the same way.
         include: Replace only these: name patterns such as `"layer3.*"`, or a function of the name
             and the module.
         exclude: Leave these, given in the same way.
@@ -74,50 +66,116 @@ def convert(
         verbose: Print the report, and show the progress of calibration.
         scope: `"dense"` takes ungrouped 2-D convolutions that pad with zeros. `"all"` also takes
             grouped, depthwise, 1-D and 3-D ones, and other padding modes.
-        calibration: Input batches, or (input, label) pairs, such as a DataLoader gives. The new
-            layers are set to imitate the old ones on them. `None` leaves the new layers untrained.
+        calibration: Batches, such as a DataLoader gives: tensors, tuples or dicts. The new layers
+            are set to imitate the old ones on them. With `None` they are random, with the old
+            ones' gain and bias.
         layer: A subclass of `PRCConv2d`, or a `functools.partial` of one, for the new layers. One
             of `PRCConv1d` or `PRCConv3d` converts convolutions of that rank.
     """
-    G, CMP = positive(G=G, CMP=CMP)
+    G_of, CMP_of = _by_layer(model, "G", G, _DEFAULT_G), _by_layer(model, "CMP", CMP, _DEFAULT_CMP)
     if scope not in ("dense", "all"):
         raise LayerError(f"scope must be 'dense' or 'all', got {scope!r}.")
     if calibration is not None and mix == "mean":
         raise LayerError("A mean cannot imitate a convolution. Calibrate with mix='conv'.")
-    layer_of_rank = _LAYER_OF_RANK if layer is None else {_rank_of(layer): layer}
-    report = ConversionReport(_count_parameters(model))
-    convolutions = _choose(model, include, exclude, scope, report, set(layer_of_rank))
+    report = ConversionReport(count_parameters(model))
+    ranks = set(_LAYER_OF_RANK) if layer is None else {_rank_of(layer)}
+    convolutions, attached = _choose(model, include, exclude, scope, report, ranks)
 
-    layers = {}
-    for number, (name, conv) in enumerate(convolutions.items()):
-        layers[name] = _layer_for(
-            layer_of_rank[len(conv.kernel_size)],
-            conv,
-            G,
-            CMP,
-            mix,
-            pooling_net=pooling_net,
-            connectome=connectome,
-            seed=None if seed is None else seed + number,
-            backend=backend,
-        )
-    # The copy then has the new layer wherever the model refers to the old one.
-    memo: dict[int, Any] = {id(convolutions[name]): new for name, new in layers.items()}
-    converted = attachments.copy_of(model, memo)
-    remarks = {
-        name: attachments.carry_over(convolutions[name], new, memo) for name, new in layers.items()
-    }
+    shared = {"mix": mix, "pooling_net": pooling_net, "connectome": connectome, "backend": backend}
+    arguments: dict[str, dict[str, Any]] = {}
+    for number, name in enumerate(convolutions):
+        own_seed = None if seed is None else seed + number
+        arguments[name] = shared | {"G": G_of[name], "CMP": CMP_of[name], "seed": own_seed}
+    start = match_statistics if calibration is None else None
+    converted, layers, remarks = replace_layers(model, arguments, layer, start)
     if calibration is not None:
         for name, remark in calibrate(converted, model, layers, calibration, verbose).items():
             remarks[name].append(remark)
 
     for name, new in layers.items():
         report.replaced[name] = "; ".join([_describe(convolutions[name], new), *remarks[name]])
-    report.parameters_after = _count_parameters(converted)
+        report.sizes[name] = Size.of(convolutions[name]), Size.of(new)
+    report.parameters_after = count_parameters(converted)
     vars(converted)["conversion_report"] = report
     if verbose:
         print(report)
+    _warn_of_surprises(report, attached, convolutions if calibration is None else {})
     return converted
+
+
+def replace_layers(
+    model: nn.Module,
+    arguments: dict[str, dict[str, Any]],
+    layer: Callable[..., PRCConv] | None,
+    start: Callable[[PRCConv, Convolution], None] | None = None,
+) -> tuple[nn.Module, dict[str, PRCConv], dict[str, list[str]]]:
+    """A copy of the model, and by name its new layers and the remarks on them."""
+    convolutions: dict[str, Any] = {name: model.get_submodule(name) for name in arguments}
+    layers = {}
+    for name, conv in convolutions.items():
+        make_layer = layer or _LAYER_OF_RANK[len(conv.kernel_size)]
+        layers[name] = _layer_for(make_layer, conv, **arguments[name])
+        if start is not None:
+            start(layers[name], conv)
+    # The copy then has the new layer wherever the model refers to the old one.
+    memo: dict[int, Any] = {id(convolutions[name]): new for name, new in layers.items()}
+    converted = attachments.copy_of(model, memo)
+    remarks = {}
+    for name, new in layers.items():
+        remarks[name] = attachments.carry_over(convolutions[name], new, memo)
+        if new.mix is None or layer is not None:
+            new.register_state_dict_post_hook(add_record)
+            new.register_load_state_dict_pre_hook(drop_record)
+    return converted, layers, remarks
+
+
+def add_record(layer: PRCConv, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if prefix + "connectome" in state:  # else a tracer wants the layer's very tensors
+        has_own_class = type(layer) not in _LAYER_OF_RANK.values()
+        state[prefix + RECORD] = layer.connectome_bits.new_tensor([layer.CMP, has_own_class])
+
+
+def drop_record(layer: PRCConv, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.pop(prefix + RECORD, None)
+
+
+def _warn_of_surprises(
+    report: ConversionReport, attached: list[str], uncalibrated: dict[str, Convolution]
+) -> None:
+    left = [f"{name} ({report.left[name]})" for name in attached]
+    frozen = [name for name, conv in uncalibrated.items() if not conv.weight.requires_grad]
+    for names, message in (
+        (report.grown(), "These layers have more parameters now: {}. Lower G, or exclude them."),
+        (left, "These convolutions were left for what is attached to them: {}."),
+        (
+            frozen,
+            "These layers are random and, like the old ones, frozen: {}. Call requires_grad_() "
+            "on them, or give `calibration`.",
+        ),
+    ):
+        if names:
+            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            warnings.warn(message.format(", ".join(names[:_MOST_NAMED]) + more), stacklevel=3)
+
+
+def _by_layer(
+    model: nn.Module, argument: str, value: int | Mapping[str, int], default: int
+) -> dict[str, int]:
+    found = _convolutions_of(model)
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(found, *positive(**{argument: value}))
+    by_layer = dict.fromkeys(found, default)
+    for pattern in reversed(list(value)):
+        by_layer |= dict.fromkeys(_select(found, pattern), *positive(**{argument: value[pattern]}))
+    return by_layer
+
+
+def _convolutions_of(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, Convolution | _TRANSPOSED)
+    }
 
 
 def _choose(
@@ -127,17 +185,13 @@ def _choose(
     scope: str,
     report: ConversionReport,
     ranks: set[int],
-) -> dict[str, Convolution]:
-    """The convolutions to replace, by name. The others go into the report."""
-    found: dict[str, nn.Module] = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, Convolution | _TRANSPOSED)
-    }
+) -> tuple[dict[str, Convolution], list[str]]:
+    """Those to replace, and those left for an attachment. All that are left go into the report."""
+    found = _convolutions_of(model)
     included = set(found) if include is None else _select(found, include)
     excluded = set() if exclude is None else _select(found, exclude)
     tied = attachments.tied_parameters(model)
-    chosen = {}
+    chosen, attached = {}, []
     for name, conv in found.items():
         if name not in included or name in excluded:
             report.left[name] = "not selected"
@@ -145,11 +199,13 @@ def _choose(
             report.left[name] = f"{type(conv).__name__} has no PRC form"
         elif reason := _why_left(conv, scope, tied):
             report.left[name] = reason
+            if reason == attachments.why_irreplaceable(conv, tied):
+                attached.append(name)
         elif len(conv.kernel_size) not in ranks:
             report.left[name] = f"{len(conv.kernel_size)}-D, which the given layer is not"
         else:
             chosen[name] = conv
-    return chosen
+    return chosen, attached
 
 
 def _rank_of(layer: Callable[..., PRCConv]) -> int:
@@ -206,10 +262,6 @@ def _describe(conv: Convolution, layer: PRCConv) -> str:
     if _is_depthwise(conv):
         text += "; was depthwise, and is now ungrouped with the mean"
     return text
-
-
-def _count_parameters(model: nn.Module) -> int:
-    return sum(p.numel() for p in model.parameters() if not torch.nn.parameter.is_lazy(p))
 
 
 def _select(layers: dict[str, nn.Module], selection: Selection) -> set[str]:

@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from tests.running import prcn
+from tests.running import prcn, result_of
 
 CONVNET = {
     "class_path": "lightning_modules.backbones.MNISTConvNet",
@@ -56,3 +56,15 @@ def prc(G=3, **more):
         "pooling_net": True,
         "connectome": "random",
     } | more
+
+
+def lines_of(drawing):
+    lines = {}
+    for bars in drawing.axes[0].containers:
+        points = bars.lines[0].get_xydata().tolist()
+        lines[bars.get_label()] = [(x, round(y, 6)) for x, y in points]
+    return lines
+
+
+def amend(folder, **changes):
+    (folder / "result.json").write_text(json.dumps(result_of(folder) | changes))

@@ -8,46 +8,18 @@ import subprocess
 import sys
 
 import pytest
-from matplotlib.figure import Figure
 
 from prcn.grids import read_grid
 from prcn.lightning_modules.backbones import Torchvision
 from tests.fixtures import ROOT, write_mnist
-from tests.report.helpers import CONVNET, prc, report, write_run
-from tests.running import prcn, read_csv, result_of
+from tests.report.helpers import CONVNET, amend, lines_of, prc, report, write_run
+from tests.running import prcn, read_csv
 
 
 def tables_of(out):
     """By task and model, the mean test accuracy and the number of runs."""
     rows = [row for path in out.glob("tables/mnist*.csv") for row in read_csv(path)]
     return {(r["task"], r["model"]): (float(r["test_percent"]), int(r["runs"])) for r in rows}
-
-
-@pytest.fixture
-def drawings(monkeypatch):
-    """The figures that were saved as PDF, by name."""
-    saved = {}
-    save = Figure.savefig
-
-    def record(drawing, path, **options):
-        if path.suffix == ".pdf":
-            saved[path.stem] = drawing
-        save(drawing, path, **options)
-
-    monkeypatch.setattr(Figure, "savefig", record)
-    return saved
-
-
-def lines_of(drawing):
-    lines = {}
-    for bars in drawing.axes[0].containers:
-        points = bars.lines[0].get_xydata().tolist()
-        lines[bars.get_label()] = [(x, round(y, 6)) for x, y in points]
-    return lines
-
-
-def amend(folder, **changes):
-    (folder / "result.json").write_text(json.dumps(result_of(folder) | changes))
 
 
 def test_each_test_range_is_a_task_and_each_training_range_a_line(tmp_path, runs, drawings):
@@ -89,7 +61,7 @@ def test_accuracy_by_train_size(tmp_path, runs, drawings):
     for size, accuracy in (100, 0.6), (1000, 0.8):
         write_run(runs, accuracy, 0, train_size=size)
     amend(write_run(runs, 0.9, 0, train_size=None), train_samples=60000)
-    assert ["## MNIST, train_size=all"] in report(runs, tmp_path / "out")
+    assert ["## MNIST"] in report(runs, tmp_path / "out")
     lines = lines_of(drawings["accuracy-by-train-size-1"])
     assert lines == {"ConvNet (36)": [(100, 60), (1000, 80), (60000, 90)]}
 
@@ -221,7 +193,7 @@ def hostile_report(tmp_path, runs):
 
 def test_names_stay_text_in_the_csv(hostile_report):
     models = {model for _, model in tables_of(hostile_report)}
-    assert models == {f"{name}()".replace("=1", "'=1") for name in NAMES}
+    assert models == {name.replace("=1", "'=1") for name in NAMES}
 
 
 @pytest.mark.skipif(

@@ -9,8 +9,19 @@ import pytest
 import torch
 
 from tests import callbacks
-from tests.fixtures import write_mnist
-from tests.running import TRAIN, assert_same_weights, last, prcn, result_of, small_fit, spawn
+from tests.fixtures import ROOT, write_mnist
+from tests.own_modules import SHADES
+from tests.running import (
+    TRAIN,
+    assert_same_weights,
+    column,
+    last,
+    prcn,
+    refused,
+    result_of,
+    small_fit,
+    spawn,
+)
 
 
 def free_port():
@@ -97,3 +108,29 @@ def test_two_torchrun_nodes_with_different_seeds(tmp_path, server, capsys):
         for node in nodes:
             node.terminate()
     assert_one_run(tmp_path, server, capsys)
+
+
+@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
+def test_a_users_sets_are_not_padded_and_spawned_runs_are_whole(tmp_path, strategy):
+    flags = "--trainer.devices=2", f"--trainer.strategy={strategy}", f"--run_dir={tmp_path}"
+    process = spawn(*SHADES, *flags, env=environment(tmp_path, PYTHONPATH=str(ROOT)))
+    assert process.returncode == 0, process.stderr
+    result = result_of(tmp_path)
+    assert (result["processes"], result["epochs"], result["test_samples"]) == (2, 1, 5)
+    assert (result["val_accuracy"], result["test_accuracy"]) == pytest.approx((0.8, 0.8))
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
+def test_a_strategy_that_shards_is_refused(tmp_path, capsys, strategy):
+    refused(capsys, *SHADES, f"--trainer.strategy={strategy}", f"--run_dir={tmp_path}")
+    assert not last(tmp_path).exists()
+
+
+def test_scoring_in_inference_mode_as_under_nccl(tmp_path):
+    """Lightning avoids that mode under gloo, so a callback hides the back end from it."""
+    flags = "--trainer.devices=2", "--trainer.strategy=ddp_fork", f"--run_dir={tmp_path}"
+    flags += "--trainer.max_epochs=2", callbacks.flag("AsUnderNccl")
+    process = spawn(*SHADES, *flags, env=environment(tmp_path, PYTHONPATH=str(ROOT)))
+    assert process.returncode == 0, process.stderr
+    assert column(tmp_path, "val_in_inference_mode") == [1, 1]
+    assert column(tmp_path, "val_accuracy") == pytest.approx([0.8, 0.8])

@@ -40,7 +40,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=[*GPU_SUITES, "host", "all"],
+        choices=[*GPU_SUITES, "exported", "host", "all"],
         help="default: operation; with replays on a GPU, and with steps under --against",
     )
     parser.add_argument(
@@ -73,7 +73,7 @@ def _choose_suites(options: argparse.Namespace) -> list[str]:
         possible = [suite for suite in SUITES_AGAINST if not (on_gpu and suite == "host")]
         default = ["operation"] if options.shape else ["operation", "steps"]
     else:
-        possible = list(GPU_SUITES if on_gpu else SUITES)
+        possible = list(GPU_SUITES if on_gpu else (*SUITES, "exported"))
         default = ["operation", "replays"] if on_gpu else ["operation"]
     chosen = options.suite or default
     if "all" in chosen:
@@ -83,6 +83,8 @@ def _choose_suites(options: argparse.Namespace) -> list[str]:
             raise SettingsError("The host suite needs --against=COMMIT and --device=cpu.")
         if suite not in possible and options.against is not None:
             raise SettingsError(f"--against takes the suites {', '.join(possible)}; got {suite}.")
+        if suite == "exported" and suite not in possible:
+            raise SettingsError("The exported suite needs --device=cpu.")
         if suite not in possible:
             raise SettingsError(f"The {suite} suite times CUDA graphs. Add --device=cuda.")
     if options.shape and not {"operation", "replays"} & set(chosen):

@@ -144,6 +144,16 @@ def _resnet(record: Record) -> str:
     )
 
 
+def _exported(record: Record) -> str:
+    rows = []
+    for case, timings in record["results"].items():
+        original = timings["original"]
+        gains = {name: as_factor(original["ms"] / each["ms"]) for name, each in timings.items()}
+        del gains["original"]
+        rows.append({"runtime": case, "original, ms": _time(original)} | gains)
+    return _table(rows)
+
+
 def _against(record: Record) -> str:
     other, tables = record["against"], []
     for title, group in record["results"].items():
@@ -218,6 +228,7 @@ def markdown(record: Record) -> str:
         "operation": _operation,
         "steps": _steps,
         "resnet": _resnet,
+        "exported": _exported,
         "against": _against,
         "replays": _replays,
         "epoch": _epoch,

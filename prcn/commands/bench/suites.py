@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import against, epoch, operation, resnet, steps
+from . import against, epoch, exported, operation, resnet, steps
 from .contenders import AWKWARD_SHAPES, SHAPES, Shape
 from .host import WithoutLaunches
 from .records import Row
@@ -49,6 +49,8 @@ class Suites:
                 yield from steps.rows(device, rounds, self.use_compile)
             case "resnet":
                 yield from resnet.rows(device, rounds)
+            case "exported":
+                yield from exported.rows(device, rounds)
             case "sweeps":
                 yield from operation.sweep_rows(device, rounds)
             case "epoch":
