@@ -132,7 +132,7 @@ class Classifier(OldClassifierAttributes, RecordsArguments, LightningModule):
 
     def _log_scores(self, stage: str) -> None:
         scores = self.scores.to_log(stage, len(self.classes), self.device)
-        self.log_dict(scores, prog_bar=True, sync_dist=True)
+        self.log_dict(scores, prog_bar=True, sync_dist=True, add_dataloader_idx=False)
 
     def on_train_epoch_start(self) -> None:
         self.scores.start("train")

@@ -49,7 +49,7 @@ def calibrate(
         torch.no_grad(),
         torch.autocast(like.device.type, enabled=False),
         _evaluating(converted),
-        repeatable(batches, original, like) as inputs,
+        repeatable(batches, like, original) as inputs,
         tqdm(total=len(layers) + 1, desc="Calibrating", unit="pass", disable=not verbose) as bar,
     ):
         watchers = _watch(original, convs, inputs())

@@ -25,7 +25,7 @@ def run(model: nn.Module, call: Call) -> None:
 
 @contextmanager
 def repeatable(
-    batches: Iterable[Any], model: nn.Module, like: Tensor
+    batches: Iterable[Any], like: Tensor, model: nn.Module
 ) -> Iterator[Callable[[], Iterator[Call]]]:
     """Gives a function that starts a pass over the inputs. An iterator's are kept on disk."""
     if isinstance(batches, Tensor | Mapping) or not hasattr(batches, "__iter__"):

@@ -1,5 +1,6 @@
 """Makes objects from the `class_path` and `init_args` that configs and checkpoints hold."""
 
+import copy
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ def without_chatter(message: str) -> str:
 
 def _parse(parser: ArgumentParser, settings: dict[str, Any], name: str = "") -> Any:
     try:
-        return parser.parse_object({"value": settings})
+        return parser.parse_object({"value": copy.deepcopy(settings)})  # it changes lists in place
     except ArgumentError as error:
         raise SettingsError(
             f"{name or settings['class_path']} cannot be built here: "

@@ -84,6 +84,8 @@ MOVED_NAMES = {
     "prcn.commands.sweep.parameters": {
         "LEAST_SHARE": "prcn.commands.sweep.parameters:LEAST_PROBABILITY"
     },
+    "prcn.commands.loading": _now_in("commands.instantiating", "build"),
+    "prcn.commands.report.groups": _now_in("commands.report.tasks", "is_data"),
     "prcn.commands.report.runs": {"SWITCHED_OFF": "prcn.compat.formats:DEFAULTS_OF_LATER_SETTINGS"},
     "prcn.commands.sweep.points": _now_in("commands.sweep.file", "read_grid"),
     "prcn.compat.bare_names": {

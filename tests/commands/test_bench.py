@@ -11,6 +11,7 @@ from prcn.commands.bench import (
     against,
     contenders,
     epoch,
+    exported,
     host,
     measure,
     operation,
@@ -56,6 +57,17 @@ def test_the_other_suites(tmp_path, monkeypatch):
     assert "PRC, plain" in results["cpu-steps"]["ETH-80"] and "fit" in results["cpu-epoch"]
     assert list(results["cpu-steps"]) == ["MNIST", "ETH-80", "tuned MNIST"]
     assert len(results["cpu-resnet"]["inference, 16 pixels, batch 1"]) == 4
+
+
+def test_the_exported_suite(tmp_path, monkeypatch):
+    network = torch.nn.Sequential()
+    network.conv1, network.conv2 = torch.nn.Conv2d(3, 16, 1), torch.nn.Conv2d(16, 16, 3)
+    monkeypatch.setattr(exported, "resnet18", lambda converted: network)
+    monkeypatch.setattr(exported, "BATCHES", {8: 1})
+    monkeypatch.setattr(exported, "FILTERS", [4])
+    prcn("bench", "--suite=exported", f"--out={tmp_path}", *QUICKLY)
+    results = json.loads((tmp_path / "cpu-exported.json").read_text())["results"]
+    assert [list(timings) for timings in results.values()] == [["original", "G = 4"]] * 2
 
 
 def test_the_graphed_suite_times_each_epoch_but_the_first(monkeypatch):

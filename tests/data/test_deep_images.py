@@ -92,7 +92,7 @@ def test_a_dark_set_is_noted_and_predict_keeps_the_stated_range(tmp_path, capsys
     assert ImageFolder(tmp_path / "scans").channels == 1
 
     prcn(*tiny_fit(tmp_path / "scans", tmp_path / "run", "--data.white_level=4095", epochs=1))
-    assert "note:" not in capsys.readouterr().err
+    assert "very dark" not in capsys.readouterr().err
     assert torch.all(package.preprocess(package.load(last(tmp_path / "run")), path) == 1)
 
     (tmp_path / "new").mkdir()

@@ -41,8 +41,8 @@ def test_the_usual_spellings_of_splits(tmp_path, names, counts):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["train", "training", "test"], "train and .*training are both the train split"),
-        (["train", "val", "dev"], "dev and .*val are both the val split"),
+        (["seg_train", "training", "test"], "seg_train and .*training are both the train split"),
+        (["train", "valid", "dev"], "dev and .*valid are both the val split"),
         (["train", "eval"], "unclear which split .*eval is"),
         (["train", "other"], "train may be the training split, or a class beside other"),
         ([".", "test"], "test looks like a split"),
@@ -111,3 +111,9 @@ def test_an_archive_with_changed_bytes_is_refused(tmp_path):
     archive.write_bytes(stored.replace(b"a" * 100, b"b" * 100, 1))
     with pytest.raises(DataError, match="CRC"):
         list(read_files(archive, lambda _: True))
+
+
+@pytest.mark.parametrize("other", ["test_old", "training", "eval"])
+def test_the_exact_name_wins_with_a_note(tmp_path, other):
+    data, _ = read(write_splits(tmp_path, "train", "test", other))
+    assert [f"{other} is passed over" in note for note in data.notes()] == [True]

@@ -40,6 +40,8 @@ REMOVED = {
     "ops.shortcuts": {"kernels_apply", "kernels_are_wanted"},
     "ops.surroundings": {"kernels_apply"},
     "ops.whole_layer": {"try_shortcut"},
+    "report.curves": {"by_test_range", "by_train_size"},
+    "report.groups": {"differences"},
     "sweep.building": {"build_point"},
 }
 

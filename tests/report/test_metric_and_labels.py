@@ -49,8 +49,8 @@ def test_a_label_has_only_what_differs(tmp_path, runs):
     write_run(runs, 0.9, 0, {"class_path": "my.long.module.Net", "depth": 3})
     assert labels(report(runs, tmp_path)) == [
         "PRC-NPTN (12, 3)",
-        "MNISTPRC(G=4)",
-        "MNISTPRC(G=8)",
+        "MNISTPRC(CMP=2, G=4, width=9)",
+        "MNISTPRC(CMP=2, G=8, width=9)",
         "Net",
     ]
 

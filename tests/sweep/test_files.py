@@ -114,14 +114,12 @@ def parameter(**keys):
         ({"method": ["grid"]}, "`method` is ['grid']"),
         ({"method": "random"}, "needs `run_cap`"),
         ({"method": "bayes", "metric": None}, "needs a `metric`"),
-        ({"early_terminate": {"type": "hyperband", "min_iter": 3}}, "`early_terminate` is not"),
         ({"runcap": 3}, "Did you mean `run_cap`"),
         ({"run_cap": 0}, "`run_cap` must be"),
         ({"run_cap": "many"}, "`run_cap` must be"),
         ({"metric": "val_loss"}, "`metric` needs a `name`"),
         ({"metric": {"goal": "maximize"}}, "`metric` needs a `name`"),
         ({"metric": {"name": "x", "goal": "maximise"}}, "Write `maximize`"),
-        ({"metric": {"name": "x", "target": 0.9}}, "`metric.target` is not"),
         ({"program": "other.py"}, "`program: other.py`"),
         ({"command": "python train.py fit"}, "`command` must be a list"),
         ({"command": ["${program}", "test", "${args}"]}, "`test` is not supported"),
@@ -199,3 +197,17 @@ def test_malformed_files(tmp_path, capsys, text, message):
 def test_bad_flags(tmp_path, capsys, flag, message):
     file = write_sweep(tmp_path, ONE)
     assert message in refused(capsys, "sweep", file, f"--out={tmp_path / 'out'}", flag)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"early_terminate": {"type": "hyperband", "min_iter": 3}},
+        {"metric": {"name": "val_loss", "target": 0.9}},
+    ],
+)
+def test_a_file_that_would_stop_early_runs_in_full_with_a_warning(tmp_path, capsys, keys):
+    file = write_sweep(tmp_path, parameters={"model.lr": {"values": [0.1, 0.2]}}, **keys)
+    prcn("sweep", file, "--dry_run", f"--out={tmp_path}")
+    printed = capsys.readouterr()
+    assert "in full" in printed.err and printed.out.count("--model.lr=") == 2

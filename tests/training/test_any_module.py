@@ -121,6 +121,7 @@ def test_predict_repeats_a_data_sets_resize_and_crop(tmp_path):
         (tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
         to_pil_image(torch.rand(3, 20, 30)).save(tmp_path / "photos" / f"{name}.png")
     data = "--data=tests.own_modules.Cropped", f"--data.root={tmp_path / 'photos'}"
+    data += ("--model.backbone.widths=[4,4]",)
     prcn("fit", "--config=image_folder", *data, "--trainer.max_epochs=1", f"--run_dir={tmp_path}/r")
     loader: DataLoader = own_modules.Cropped(tmp_path / "photos").test_dataloader()
     files = [path for path, _ in loader.dataset.samples]

@@ -57,7 +57,8 @@ def test_config_trains(tmp_path, data_root, pictures, name):
         *BRIEFLY,
     )
     result = result_of(tmp_path)
-    assert 0 <= result["test_accuracy"] <= 1 and result["epochs"] == 1 and result["seconds"] > 0
+    assert 0 <= result["test/mae" if "denoiser" in name else "test_accuracy"] <= 1
+    assert result["epochs"] == 1 and result["seconds"] > 0
     has_no_connectome = "convnet" in name or "maxout" in name or name.endswith("densenet")
     assert result["backend"] == ("torch" if has_no_connectome else "cpu")
     parameters, filters = SIZES.get(name, (None, None))

@@ -103,7 +103,6 @@ def test_a_callback_may_take_over_the_rate(tmp_path, pictures, flag, rates):
     [
         (["--optimizer=RMSprop", "--optimizer.lr=-1"], "RMSprop refuses its settings"),
         (PLATEAU[:2], "there is no validation set"),
-        ([PLATEAU[0], "--lr_scheduler.monitor=loss"], "loss, which is not logged"),
         (["--model.lr=0"], "model.lr must be above 0, got 0"),
         (["--model.weight_decay=-1"], "model.weight_decay must be at least 0, got -1"),
     ],
@@ -139,3 +138,8 @@ def test_the_trainers_clipping_bounds_a_step(tmp_path, pictures):
         )
         weights.append(nn.utils.parameters_to_vector(load(last(tmp_path / str(rate))).parameters()))
     assert (weights[1] - weights[0]).norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_a_monitor_that_the_first_epoch_has_not_logged_is_an_error(tmp_path, pictures, capsys):
+    flags = PLATEAU[0], "--lr_scheduler.monitor=loss"
+    assert "train_loss" in refused(capsys, *tiny_fit(pictures, tmp_path, *flags))

@@ -122,3 +122,12 @@ def test_a_missing_or_damaged_file(file, name):
     path.unlink()
     with pytest.raises(FileNotFoundError, match="one of: IMAGENET1K_V1, DEFAULT"):
         Torchvision(SMALL, weights=path)
+
+
+def test_loading_a_converted_backbone_prints_nothing(tmp_path, pictures, capsys):
+    flags = f"--data.root={pictures}", "--data.size=8", "--trainer.max_epochs=1"
+    flags += "--model.backbone.include=[layer1]", "--trainer.limit_train_batches=1"
+    running.prcn("fit", "--config=image_folder_resnet", *flags, f"--run_dir={tmp_path}")
+    assert "replaced" in capsys.readouterr().out
+    prcn.load(running.last(tmp_path))
+    assert capsys.readouterr().out == ""

@@ -63,10 +63,8 @@ class EarlyChecks(Callback):
 
     def __init__(self, users_callbacks: list[Callback], config: dict[str, Any]) -> None:
         self._users_callbacks = users_callbacks
-        self._tests_best, self._monitor = (
-            config.get("test_weights") == "best",
-            config.get("monitor"),
-        )
+        self._tests_best = config.get("test_weights") == "best"
+        self._best_by = config.get("monitor")
 
     def _require(self, trainer: Trainer, model: LightningModule, who: str, metric: str) -> None:
         """Whether another metric is logged shows at the end of the first epoch."""
@@ -83,9 +81,9 @@ class EarlyChecks(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if self._tests_best or self._monitor:
+        if self._tests_best or self._best_by:
             who = "--test_weights=best" if self._tests_best else "best.ckpt"
-            self._require(trainer, pl_module, who, self._monitor or Monitor.name)
+            self._require(trainer, pl_module, who, self._best_by or Monitor.name)
         for callback in self._users_callbacks:
             if isinstance(callback, callbacks.ModelPruning) and self._tests_best:
                 raise SettingsError(

@@ -89,7 +89,7 @@ def _network(own: Settings, others: list[Settings]) -> str:
 
     def is_wanted(name: str) -> bool:
         argument = name.removeprefix("model.backbone.")
-        return argument != name and argument not in in_the_name
+        return name in own and argument != name and argument not in in_the_name
 
     class_path = own["model.backbone.class_path"]
     same_class = [other for other in others if other.get("model.backbone.class_path") == class_path]
