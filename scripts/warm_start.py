@@ -36,7 +36,7 @@ from .warm_start_table import RECORD
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 CONVERSION: dict[str, Any] = {"G": 8, "CMP": 2, "exclude": "conv1"}
-WITHOUT_A_MAX = CONVERSION | {"G": 4, "CMP": 1}  # as many units, and so the same mix
+WITHOUT_A_MAX: dict[str, Any] = CONVERSION | {"G": 4, "CMP": 1}  # as many units, so the same mix
 SIZE, BATCH = 64, 32
 CALIBRATION_IMAGES, TRAINING_IMAGES, TEST_IMAGES = 256, 3200, 2000
 SEEDS = (0, 1, 2)

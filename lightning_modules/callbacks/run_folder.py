@@ -178,7 +178,7 @@ class RunFolder(Checkpoint):
 
     def _add_row(self, trainer: Trainer) -> None:
         """Once for each epoch that has ended."""
-        epochs = trainer.fit_loop.epoch_progress.current
+        epochs: Any = trainer.fit_loop.epoch_progress.current
         if self._is_epoch_logged or epochs.processed == epochs.completed:
             return
         self._is_epoch_logged = True

@@ -116,8 +116,8 @@ class ModuleWithStateHooks(nn.Module):
     def after_conversion(self, buffers_before: dict[str, Any]) -> None:
         """Follows `to`, `half`, `to_empty` and their like."""
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:  # type: ignore[override]
-        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
         if not keep_vars:
             self.after_saving(state, prefix)
 

@@ -5,6 +5,7 @@ A network without normalisation learns only if each layer keeps the gain that it
 
 import copy
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ def match_statistics(layer: PRCConv, conv: Convolution) -> None:
     old_bias = 0 if conv.bias is None else conv.bias.float().cpu()
     bias = old_bias - gain * at_rest
 
-    last = layer.mix if layer.pooling_net is None else layer.pooling_net.second
+    last: Any = layer.mix if layer.pooling_net is None else layer.pooling_net.second
     if last is None:  # each map then serves one output
         maps_per_output = len(layer.weight) // layer.out_channels
         output_of_map = layer.connectome.cpu().argsort() // maps_per_output

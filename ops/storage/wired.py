@@ -67,7 +67,7 @@ class Wired(torch_internals.ModuleWithStateHooks):
 
     def __getstate__(self) -> dict[str, Any]:
         copies.take_changes(self.connectome_bits)
-        return super().__getstate__()  # type: ignore[no-untyped-call, no-any-return]
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -4,6 +4,7 @@ import copy
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
@@ -119,22 +120,15 @@ class Factory:
             raise SettingsError(f"{init['class_path']} refuses its settings: {error}") from error
 
 
-@dataclass
-class _ConfigureOptimizers:
+def _configure_optimizers(
+    model: LightningModule, make_optimizer: Factory, make_scheduler: Factory | None, interval: str
+) -> Any:
     """Stands in for a module's own method."""
-
-    model: LightningModule
-    make_optimizer: Factory
-    make_scheduler: Factory | None
-    interval: str
-
-    def __call__(self) -> Any:
-        optimizer = self.make_optimizer(self.model.parameters())
-        if self.make_scheduler is None:
-            return optimizer
-        scheduler = self.make_scheduler(optimizer)
-        settings = scheduler_settings(scheduler, self.interval, self.model.trainer)
-        return {"optimizer": optimizer, "lr_scheduler": settings}
+    optimizer = make_optimizer(model.parameters())
+    if make_scheduler is None:
+        return optimizer
+    settings = scheduler_settings(make_scheduler(optimizer), interval, model.trainer)
+    return {"optimizer": optimizer, "lr_scheduler": settings}
 
 
 def use_configured_optimizer(model: LightningModule, config: dict[str, Any]) -> None:
@@ -151,7 +145,7 @@ def use_configured_optimizer(model: LightningModule, config: dict[str, Any]) -> 
     if type(model).configure_optimizers is Classifier.configure_optimizers:
         return
     if optimizer is not None:
-        configure = _ConfigureOptimizers(model, optimizer, scheduler, interval)
+        configure = partial(_configure_optimizers, model, optimizer, scheduler, interval)
         vars(model)["configure_optimizers"] = configure
     elif scheduler is not None and not isinstance(model, Classifier):
         raise SettingsError(

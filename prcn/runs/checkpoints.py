@@ -149,7 +149,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
-        (self._users_plugin or super()).remove_checkpoint(path)
+        (self._users_plugin or TorchCheckpointIO()).remove_checkpoint(path)
 
     def teardown(self) -> None:
         if self._users_plugin is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 Row = dict[str, float]
 BOOKKEEPING = ("epoch", "step", "lr", "seconds")  # the columns that are no scores
-_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|seconds|(^|[_/])(r?mse|mae|nll)($|[_/])")
+_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|seconds|(^|[_/])(r?mse|mae|nll|err)($|[_/])")
 
 
 def lower_is_better(name: str) -> bool:

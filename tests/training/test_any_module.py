@@ -79,6 +79,12 @@ def test_a_command_for_classifiers_says_so(segmenter, pictures, tmp_path, capsys
     assert "Segmenter" in message and "lassifier" in message and message.count("\n") == 1
 
 
+def test_an_optimiser_flag_takes_the_place_of_the_modules_own(tmp_path):
+    flags = "--optimizer=SGD", "--optimizer.lr=0.25", "--trainer.max_epochs=2"
+    prcn(*SEGMENTER, *flags, f"--run_dir={tmp_path}")
+    assert column(tmp_path, "lr") == [0.25, 0.25]
+
+
 def test_a_monitor_that_is_not_logged_is_refused(tmp_path, capsys):
     assert "val/wrong" in refused(capsys, *SEGMENTER, "--monitor=val/iou", f"--run_dir={tmp_path}")
 

@@ -57,9 +57,9 @@ class TrainingCLI(LightningCLI):
             raise SystemExit(0)
         self._job_mark = requeue.job_mark(arguments) if command == "fit" else None
         self.checkpoint: dict[str, Any] | None = None
-        self._model_class, arguments = with_model_class(self._with_checkpoint_settings(arguments))
+        self._module_class, arguments = with_model_class(self._with_checkpoint_settings(arguments))
         super().__init__(
-            self._model_class,
+            self._module_class,
             LightningDataModule,
             subclass_mode_data=True,
             args=arguments,
@@ -98,7 +98,7 @@ class TrainingCLI(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parsing.add_trainer_flags(parser)
         parser.set_defaults({f"trainer.{name}": x for name, x in _TRAINER_DEFAULTS.items()})
-        parser.add_lightning_class_args(self._model_class, "model")
+        parser.add_lightning_class_args(self._module_class, "model")
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
         parsing.add_own_flags(parser, self.command)
 
@@ -120,8 +120,8 @@ class TrainingCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         """The data comes first, because it tells the backbone its channels and classes."""
         self.run_config = config = resolved_config(self.parser, self.config)
-        if self._model_class is not Classifier:
-            class_path = class_path_of(self._model_class)
+        if self._module_class is not Classifier:
+            class_path = class_path_of(self._module_class)
             config["model"] = {"class_path": class_path, "init_args": config.get("model") or {}}
         self.messages: list[str] = []
         self._started_from: TrainedOn | None = None
@@ -136,7 +136,7 @@ class TrainingCLI(LightningCLI):
 
     @property
     def _is_classifier(self) -> bool:
-        return issubclass(self._model_class, Classifier)
+        return issubclass(self._module_class, Classifier)
 
     def _settle_data_settings(self, config: dict[str, Any]) -> data_sizes.DataSizes | None:
         """Writes what the data decides into the config. Reads a user's data only if need be."""
@@ -196,6 +196,9 @@ class TrainingCLI(LightningCLI):
         path = Path(self.config.run_dir) if self.config.run_dir else resumed
         is_chosen = config["monitor"] or config["monitor_mode"] or config["test_weights"] == "best"
         monitor = Monitor.of_config(config) if is_chosen else None
+        if monitor and config["monitor"] and not config["monitor_mode"]:
+            best = "lowest" if monitor.minimize else "highest"
+            self.messages.append(f"The {best} {monitor.name} counts as best (--monitor_mode).")
         extra_files = {SLURM_JOB: self._job_mark} if self._job_mark else {}
         return RunFolder(path, resumed, extra_files, monitor)
 

@@ -62,7 +62,7 @@ def hashes_after_setup(model: LightningModule, data: LightningDataModule) -> dic
         data.prepare_data()
         data.setup("fit")
         return data_hashes(data, ())
-    hashes = {}
+    hashes: dict[str, str] = {}
     data.trainer = cpu_trainer()
     for stage, splits in ("fit", ("train", "val")), ("test", ("test",)):
         if any(is_overridden(f"{s}_dataloader", data, LightningDataModule) for s in splits):

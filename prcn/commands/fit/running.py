@@ -134,7 +134,7 @@ class Run:
                 result = describe_run(self.model, self.folder.history, tested, backends, scores)
                 result |= {"processes": processes, "trainer_settings": trainer_settings}
                 result |= describe_data(self.model, self.data)
-                result["test_batches_hash"] = batches.hash()
+                result |= {"test_batches_hash": batches.hash()} if batches.hash() else {}
                 self._write_outcome(self.folder.path, result)
             _print_scores(scores)
             if result and self.folder is not None:

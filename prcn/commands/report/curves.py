@@ -18,11 +18,11 @@ from . import labels
 from .groups import Group, partition
 from .metric import as_file_name
 from .plots import Plot, Suffixes, draw_line, explain_g, line_style, shared_task
-from .tasks import is_data
+from .tasks import TRAIN_SIZE, is_data
 
 Line = dict[Any, list[float]]  # each run's score, by the setting's value
 
-_SIZE, _EPOCHS = "training.train_size", "trainer.max_epochs"
+_EPOCHS = "trainer.max_epochs"
 # These are plotted whenever the runs vary them.
 _AXIS_LABELS = {
     "data.test_rotation": "test rotation (± degrees)",
@@ -35,7 +35,7 @@ _AXIS_LABELS = {
     "data.test_flip": "test flip",
     "data.test_noise": "test noise (standard deviation; white is 1)",
     "data.test_occlusion": "test occlusion (share of the image)",
-    _SIZE: "training images",
+    TRAIN_SIZE: "training images",
 }
 _MOST_TICKS = 10
 _LOGARITHMIC_FROM = 20  # the largest value over the least
@@ -60,7 +60,7 @@ def settings_to_plot(groups: list[Group], asked: list[str]) -> list[str]:
 
 def _place(group: Group, setting: str) -> Any:
     """None if the group has no such setting."""
-    if setting == _SIZE:  # release 0.1.0 did not record the size of the whole set
+    if setting == TRAIN_SIZE:  # release 0.1.0 did not record the size of the whole set
         return group.settings.get(setting) or group.runs[0].get("train_samples")
     default = DEFAULTS_OF_LATER_SETTINGS.get(setting.replace("training.", "data.", 1))
     value = group.settings.get(setting, default)
@@ -70,7 +70,7 @@ def _place(group: Group, setting: str) -> Any:
 
 def _epochs_by_size(family: list[Group]) -> dict[Any, int]:
     """Each size's epochs, if they follow the size alone, as when a study keeps the steps equal."""
-    pairs = {(_place(group, _SIZE), group.settings.get(_EPOCHS)) for group in family}
+    pairs = {(_place(group, TRAIN_SIZE), group.settings.get(_EPOCHS)) for group in family}
     epochs = {size: count for size, count in pairs if size and count}
     return epochs if len(epochs) == len(pairs) and len(set(epochs.values())) > 1 else {}
 
@@ -93,8 +93,8 @@ def _draw(axes: Axes, lines: dict[str, Line], epochs: dict[Any, int]) -> None:
     for number, (model, line) in enumerate(lines.items()):
         label = textwrap.fill(model, 80)
         if set(line) == {None}:
-            style = line_style(number) | {"marker": "", "linestyle": "--"}
-            axes.axhline(statistics.mean(line[None]), label=label, **style)
+            colour = line_style(number)["color"]
+            axes.axhline(statistics.mean(line[None]), label=label, color=colour, linestyle="--")
         else:
             own = [value for value in ordered if value in line]
             draw_line(axes, number, label, [place_of[x] for x in own], [line[x] for x in own])
@@ -120,7 +120,7 @@ def by_setting(groups: list[Group], setting: str, out: Path, suffixes: Suffixes)
     # Another size or split has another fingerprint.
     follows = {"data.fingerprint"} if setting not in _AXIS_LABELS and is_data(setting) else set()
     for family in partition(groups, lambda name: name in {setting, *follows} or not is_data(name)):
-        epochs = _epochs_by_size(family) if setting == _SIZE else {}
+        epochs = _epochs_by_size(family) if setting == TRAIN_SIZE else {}
         lines = _lines(family, setting, {_EPOCHS} if epochs else set())
         if not any(len(line) > 1 for line in lines.values()):
             continue

@@ -128,7 +128,8 @@ def _settings_of_each(runs: list[Run]) -> list[Settings]:
 def _pool_one_data_set(runs: list[Run]) -> tuple[list[Group], list[Run]]:
     settings = tasks.by_what_was_tested(_settings_of_each(runs), runs)
     singles = [Group(own, [run]) for own, run in zip(settings, runs, strict=True)]
-    groups, repeats = [], []
+    groups: list[Group] = []
+    repeats: list[Run] = []
     for alike in partition(singles, ignoring=lambda name: False):
         kept: list[Run] = []
         for run in (single.runs[0] for single in alike):

@@ -8,7 +8,7 @@ from typing import Any
 from prcn.runs.identity import TEST_ONLY, TRANSFORMATIONS, Settings
 
 from . import paper
-from .tasks import is_data
+from .tasks import TRAIN_SIZE, is_data
 
 # These stand among a group's settings, since they too tell rows apart.
 NAME, RESUMES, LEAKED, PARTLY_TESTED = "name", "resumes", "leaked", "data.is_partly_tested"
@@ -20,7 +20,7 @@ _ALWAYS_WITH_A_BACKBONE = ("model.backbone.name", "model.backbone.layer.class_pa
 # two recipes at least one is spelled out.
 _USUAL_SHARE = 0.6
 _SECTION = re.compile(r"^(model\.backbone|data|model|trainer|training)\.(?!class_path)")
-_WHEN_UNSET = {"training.train_size": "all", "test_weights": "last"}
+_WHEN_UNSET = {TRAIN_SIZE: "all", "test_weights": "last"}
 _SAYS_NOTHING_WHEN_UNSET = ("class_path", "augment", "redraw", "callbacks", "content", "init_from")
 _LONGEST_PATH = 24
 
@@ -109,8 +109,7 @@ def _recipe(own: Settings, others: list[Settings]) -> list[str]:
         return not is_elsewhere and name not in (NAME, RESUMES, LEAKED, "training.fingerprint")
 
     always = [f"training.{name}" for name in TRANSFORMATIONS if f"data.test_{name}" in own]
-    always.append("training.train_size")
-    for name in "optimizer.class_path", "lr_scheduler.class_path", "model.class_path":
+    for name in "optimizer.class_path", "lr_scheduler.class_path", "model.class_path", TRAIN_SIZE:
         if any(other.get(name) != own.get(name) for other in others):
             always.append(name)
     return _differences(own, others, is_wanted, _USUAL_SHARE, always)
@@ -184,4 +183,6 @@ def of_task(own: Settings, others: list[Settings]) -> list[str]:
         for name, value in sorted(own.items())
         if is_wanted(name) and any(other.get(name) != value for other in alike)
     ]
+    if TRAIN_SIZE in own and all(other.get(TRAIN_SIZE) == own[TRAIN_SIZE] for other in others):
+        short.append(_in_words(TRAIN_SIZE, own[TRAIN_SIZE]))  # since no label gives it
     return short + hidden + ["part of the test set"] * (PARTLY_TESTED in own)

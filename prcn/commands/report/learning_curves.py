@@ -30,9 +30,9 @@ def _names(task: list[Group]) -> list[str]:
     rows = [row for group in task for run in group.runs for row in run.get("history", ())]
     logged = dict.fromkeys(name for row in rows for name in scores_in(row))
     curves = [name for name in logged if any(len(_by_epoch(g, name)) > 1 for g in task)]
-    losses = sorted((name for name in curves if "loss" in name), key=lambda name: "val" in name)
+    losses = sorted(curves, key=lambda name: ("val" in name, "loss" not in name))
     own = [name for name in map(task[0].metric.on, ("val", "train")) if name in curves]
-    return list(dict.fromkeys(losses[:1] + own[:1])) or curves[:1]
+    return list(dict.fromkeys(losses[:1] + own[:1]))
 
 
 def _draw(axes: Axes, task: list[Group], name: str) -> None:

@@ -13,6 +13,7 @@ from . import paper
 from .groups import Group, difference
 from .labels import PARTLY_TESTED
 from .metric import Metric
+from .tasks import TRAIN_SIZE
 
 Table = list[dict[str, str]]
 _SIZES = ("parameters", "filters", "multiply_adds")
@@ -131,8 +132,8 @@ def _number_row(group: Group, baseline: Group | None) -> dict[str, Any]:
 
 def _baseline_for(group: Group, task: list[Group], name: str | None) -> Group | None:
     """It has trained on as many images."""
-    size = "training.train_size"
-    return _baseline([g for g in task if g.settings.get(size) == group.settings.get(size)], name)
+    size = group.settings.get(TRAIN_SIZE)
+    return _baseline([other for other in task if other.settings.get(TRAIN_SIZE) == size], name)
 
 
 def _mark_the_best(rows: Table, task: list[Group]) -> None:

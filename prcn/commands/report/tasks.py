@@ -13,6 +13,7 @@ from .runs import Run
 # Every config names these, also when they are off. The others are then left out.
 _NOT_MOVED = {"rotation": 0.0, "shift": 0, "scale": 0.0, "flip": False}
 _TRAINING_ONLY = {"data.augment", "data.redraw", "data.train_size"}
+TRAIN_SIZE = "training.train_size"
 
 
 def is_data(name: str) -> bool:
@@ -39,7 +40,8 @@ def by_what_was_tested(settings: list[Settings], runs: list[Run]) -> list[Settin
         test = run.get("test_batches_hash"), {n: x for n, x in own.items() if is_data(n)}
         if test[0] and test not in tests:
             tests.append(test)
-    same, other = [], []
+    same: list[set[str]] = []
+    other: list[set[str]] = []
     for (hash_a, a), (hash_b, b) in itertools.combinations(tests, 2):
         differing = {name for name in a | b if a.get(name) != b.get(name)}
         (same if hash_a == hash_b else other).append(differing)
