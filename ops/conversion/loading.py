@@ -8,7 +8,7 @@ from torch import nn
 from ..errors import LayerError
 from ..layers import PRCConv
 from .attachments import Convolution
-from .convert import RECORD, replace_layers
+from .replacing import RECORD, replace_layers
 
 
 def load_converted(

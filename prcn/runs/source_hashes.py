@@ -68,7 +68,7 @@ def code_hashes(classes: Iterable[type]) -> dict[str, str]:
             imported = _imports(sources[module], package)
         except SyntaxError:  # it is being edited
             imported = []
-        waiting.update(name for name in imported if _is_followed(name, module))
+        waiting.update(name for name in set(imported) - set(sources) if _is_followed(name, module))
     groups: dict[Any, Any] = defaultdict(hashlib.sha256)
     for module in sorted(sources):
         groups[_group_of(module)].update(sources[module])

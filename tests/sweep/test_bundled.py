@@ -26,6 +26,15 @@ def without(prefixes, arguments):
     return tuple(argument for argument in arguments if not argument.startswith(prefixes))
 
 
+def with_each_value(points):
+    """A data setting and a network do not bear on each other, so each need appear only once."""
+    seen = set()
+    for point in points:
+        if not seen.issuperset(point.arguments):
+            seen.update(point.arguments)
+            yield point
+
+
 @pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)
 def test_every_point_builds_what_it_says(path):
     """Points that differ in their seed alone build the same things, so one stands for them."""
@@ -39,7 +48,8 @@ def test_every_point_builds_what_it_says(path):
     assert all(type(seed) is int and seed >= 0 for seed in seeds)
     settings = {without("--seed_everything=", point.arguments): point for point in points}
     assert len(points) == len(settings) * len(seeds)
-    for point in [points[0], *settings.values()]:
+    chosen = settings.values() if picks_hyperparameters else with_each_value(settings.values())
+    for point in [points[0], *chosen]:
         config = built(tuple(point.arguments))
         wanted = dotted({name: value for name, value in point.varied.items() if name != "config"})
         assert {name: config[name] for name in wanted} == wanted and config["wandb"] is True

@@ -153,3 +153,12 @@ def test_a_damaged_result_runs_again(tmp_path, released, in_process):
     os.truncate(result, 20)
     prcn(*released)
     assert len(in_process) == 1
+
+
+def test_a_run_on_another_number_of_processes_does_not_count(command, in_process, capsys):
+    prcn(*command)
+    result = result_of(in_process[0])
+    result["identity"]["processes"] = 2
+    (in_process[0] / "result.json").write_text(json.dumps(result))
+    prcn(*command)
+    assert len(in_process) == 2 and "processes" in capsys.readouterr().out

@@ -12,6 +12,8 @@ from tests.running import checkpoint_of, column, last, prcn, refused, result_of,
 
 HEAD = "backbone.layers.5"
 
+WIRING = {"backbone.layers.2.connectome_bits", "backbone.layers.2.connectome"}
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory, pictures):
@@ -72,7 +74,7 @@ def test_frozen_parts_stay_and_the_rest_learns(tmp_path, source, pictures):
     patterns = "--model.freeze=[backbone.layers.0, layers.1.*]"
     prcn(*tiny_fit(pictures, tmp_path, f"--init_from={last(source)}", patterns))
     frozen = starting_with(source, ("backbone.layers.0", "backbone.layers.1", "mean", "std"))
-    assert unchanged(tmp_path, source) == frozen | {"backbone.layers.2.connectome_bits"}
+    assert unchanged(tmp_path, source) == frozen | WIRING
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,7 @@ def test_a_loaded_model_trains_further_with_batchnorm_learning(tmp_path, source,
     trainer = Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
     trainer.fit(model, ImageFolder(pictures, size=8, batch_size=6))
     trainer.save_checkpoint(last(tmp_path))
-    assert unchanged(tmp_path, source) == {"mean", "std", "backbone.layers.2.connectome_bits"}
+    assert unchanged(tmp_path, source) == {"mean", "std"} | WIRING
     assert package.load(last(tmp_path)).run_config["data"]["init_args"]["batch_size"] == 6
 
 

@@ -1,0 +1,89 @@
+"""Makes a PRC layer for each chosen convolution, and a copy of the model that has them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..layers import PRCConv, PRCConv1d, PRCConv2d, PRCConv3d
+from . import attachments
+from .attachments import Convolution
+from .selection import is_depthwise
+
+LAYER_OF_RANK: dict[int, Callable[..., PRCConv]] = {1: PRCConv1d, 2: PRCConv2d, 3: PRCConv3d}
+# The key, in a layer's state dict, of what its shapes do not show: CMP, and 1 for a user's class.
+RECORD = "conversion"
+
+
+def replace_layers(
+    model: nn.Module,
+    arguments: dict[str, dict[str, Any]],
+    layer: Callable[..., PRCConv] | None,
+    start: Callable[[PRCConv, Convolution], None] | None = None,
+) -> tuple[nn.Module, dict[str, PRCConv], dict[str, list[str]]]:
+    """A copy of the model, and by name its new layers and the remarks on them."""
+    convolutions: dict[str, Any] = {name: model.get_submodule(name) for name in arguments}
+    layers = {}
+    for name, conv in convolutions.items():
+        make_layer = layer or LAYER_OF_RANK[len(conv.kernel_size)]
+        layers[name] = _layer_for(make_layer, conv, **arguments[name])
+        if start is not None:
+            start(layers[name], conv)
+    # The copy then has the new layer wherever the model refers to the old one.
+    memo: dict[int, Any] = {id(convolutions[name]): new for name, new in layers.items()}
+    converted = attachments.copy_of(model, memo)
+    remarks = {}
+    for name, new in layers.items():
+        remarks[name] = attachments.carry_over(convolutions[name], new, memo)
+        if new.mix is None or layer is not None:
+            new.register_state_dict_post_hook(add_record)
+            new.register_load_state_dict_pre_hook(drop_record)
+    return converted, layers, remarks
+
+
+def add_record(layer: PRCConv, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if prefix + "connectome" in state:  # else a tracer wants the layer's very tensors
+        has_own_class = type(layer) not in LAYER_OF_RANK.values()
+        state[prefix + RECORD] = layer.connectome_bits.new_tensor([layer.CMP, has_own_class])
+
+
+def drop_record(layer: PRCConv, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.pop(prefix + RECORD, None)
+
+
+def _layer_for(
+    make_layer: Callable[..., PRCConv],
+    conv: Convolution,
+    G: int,
+    CMP: int,
+    mix: str,
+    **options: Any,
+) -> PRCConv:
+    if is_depthwise(conv):  # its groups have nothing to wire, and a 1×1 mix would dwarf it
+        groups, mix = 1, "mean"
+        step = CMP * conv.out_channels // conv.in_channels
+    else:
+        groups = conv.groups
+        step = CMP // math.gcd(conv.in_channels // groups, CMP)
+    G = math.ceil(G / step) * step
+    if mix == "mean" and conv.in_channels * G // CMP % conv.out_channels:
+        mix = "conv"
+    layer = make_layer(
+        conv.in_channels,
+        conv.out_channels,
+        conv.weight.shape[2:],
+        stride=conv.stride,
+        padding=conv.padding,
+        dilation=conv.dilation,
+        bias=conv.bias is not None,
+        G=G,
+        CMP=CMP,
+        groups=groups,
+        padding_mode=conv.padding_mode,
+        mix=mix,
+        device=conv.weight.device,
+        dtype=conv.weight.dtype,
+        **options,
+    )
+    return layer.to(conv.weight.device, conv.weight.dtype)  # with what a subclass has added
