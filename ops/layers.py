@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from . import functional, reference
 from .backends import choice, tracing
-from .backends.torch_internals import has_hooks
+from .backends.torch_internals import ModuleWithStateHooks, has_hooks
 from .blocks.thin_conv import activate_and_convolve, pointwise
 from .connectome import make_connectome, nptn_connectome
 from .errors import LayerError
@@ -85,7 +85,7 @@ class ConnectomeConv(Wired, choice.HasBackend):
         self.weight = nn.Parameter(torch.empty(maps, 1, *self.kernel_size))
         self.register_parameter("bias", nn.Parameter(torch.empty(maps)) if bias else None)
         self._wire(connectome, self.weight.device)
-        self.units = Units()
+        self.units = ConvUnits()
         self.reset_parameters()
 
     @property
@@ -133,7 +133,7 @@ class ConnectomeConv(Wired, choice.HasBackend):
     def wired_maps(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """What `reduce` takes: (N, units, CMP, *size)."""
         x, padding = self._padded(x)
-        connectome = _connectome_for(x, self.connectome_bits, self.rank, self.in_channels)
+        connectome = self._wiring_for(x)
         return functional.wired_maps(
             self.rank, x, weight, bias, connectome, self.CMP, self.stride, padding, self.dilation
         )
@@ -142,11 +142,14 @@ class ConnectomeConv(Wired, choice.HasBackend):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int | None
     ) -> Tensor:
         x, padding = self._padded(x)
-        connectome = _connectome_for(x, self.connectome_bits, self.rank, self.in_channels)
+        connectome = self._wiring_for(x)
         sizes = self.CMP, outputs, self.stride, padding, self.dilation
         return functional.connectome_conv(
             self.rank, x, weight, bias, connectome, *sizes, self.backend, not self.training
         )
+
+    def _wiring_for(self, x: Tensor) -> Tensor:
+        return _connectome_for(x, self.connectome_bits, self.rank, self.in_channels, self.units)
 
     def _padded(self, x: Tensor) -> tuple[Tensor, Size | str]:
         """The input, and the padding with zeros that it still needs."""
@@ -162,7 +165,7 @@ class ConnectomeConv(Wired, choice.HasBackend):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if getattr(self, "units", None) is None:  # an earlier release's pickle
-            self.units = Units()
+            self.units = ConvUnits()
 
     def extra_repr(self) -> str:
         text = (
@@ -187,7 +190,9 @@ def _require_channels(x: Tensor, rank: int, in_channels: int) -> None:
 
 
 @torch.fx.wrap  # one node of a torch.fx graph, so it sees real sizes and the present connectome
-def _connectome_for(x: Tensor, bits: Tensor, rank: int, in_channels: int) -> Tensor:
+def _connectome_for(
+    x: Tensor, bits: Tensor, rank: int, in_channels: int, kept_in_the_graph: object = None
+) -> Tensor:
     _require_channels(x, rank, in_channels)
     copies.take_changes(bits)
     return connectome_bits.read(bits)
@@ -216,18 +221,29 @@ def _building_for(device: Device) -> AbstractContextManager[Any]:
     return torch.device("meta") if is_meta else nullcontext()
 
 
-class Units(nn.Module):
+class ConvUnits(ModuleWithStateHooks):
     """Passes on a layer's units before the mean or the mix, so that a hook can see them.
 
-    Its name lacks "Conv", since initialisers take such a module to have a `weight`.
-
     torchinfo counts multiply-adds only in modules without children, by their `named_parameters`.
-    So while its hooks run, this module lists the filters that made the units.
+    So while its hooks run, this module lists the filters that made the units. It also needs "Conv"
+    in the name, for which initialisers take a module to have a weight and a bias: they get scratch.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.filters: dict[str, Tensor] = {}
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.zeros(1, 1, 1, 1)
+
+    @property
+    def bias(self) -> Tensor:
+        return torch.zeros(1)
+
+    def spare_keys(self, prefix: str) -> list[str]:
+        """In a torch.fx graph, this module is all that is left of the layer's own loading."""
+        return [prefix.removesuffix("units.") + name for name in ("connectome", "conversion")]
 
     def forward(self, units: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         self.filters = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}

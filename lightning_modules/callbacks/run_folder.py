@@ -146,10 +146,8 @@ class RunFolder(Checkpoint):
         for path in self._file(BEST), *places:
             if best is not None and path.exists():
                 checkpoint = read_checkpoint(path)
-                if (checkpoint["epoch"], checkpoint["global_step"]) == (
-                    best["epoch"],
-                    best["step"],
-                ):
+                is_that_epoch = checkpoint["epoch"] == best["epoch"]
+                if is_that_epoch and checkpoint["global_step"] == best["step"]:
                     return checkpoint
         return None
 

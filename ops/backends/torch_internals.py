@@ -113,6 +113,10 @@ class ModuleWithStateHooks(nn.Module):
     def before_loading(self, state: dict[str, Any], prefix: str) -> None:
         """May change the state dict that this module is about to load."""
 
+    def spare_keys(self, prefix: str) -> list[str]:
+        """Keys that a module before this one may have left over, and that are no error."""
+        return []
+
     def after_conversion(self, buffers_before: dict[str, Any]) -> None:
         """Follows `to`, `half`, `to_empty` and their like."""
 
@@ -124,6 +128,9 @@ class ModuleWithStateHooks(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self.before_loading(state, prefix)
         super()._load_from_state_dict(state, prefix, *rest)
+        *_, unexpected_keys, _errors = rest
+        for key in set(self.spare_keys(prefix)) & set(unexpected_keys):
+            unexpected_keys.remove(key)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         buffers_before = dict(self._buffers)

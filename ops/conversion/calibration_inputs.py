@@ -1,6 +1,7 @@
 """Reads the user's calibration batches, as often as need be, and finds the inputs in them."""
 
 import inspect
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from ..errors import LayerError
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of one forward pass
 
 _LABELS = ("label", "labels", "target", "targets")
+_TAKES_A_DICT = "batch|data|sample|[Dd]ict|Mapping"  # in the name or the type of an argument
 
 
 def run(model: nn.Module, call: Call) -> None:
@@ -98,8 +100,9 @@ def _call_for(signature: inspect.Signature, batch: Any) -> Call:
     if isinstance(batch, Mapping):
         inputs = {name: x for name, x in batch.items() if name in needed or name not in _LABELS}
         keywords = {p.name: inputs[p.name] for p in named if p.name in inputs}
-        takes_the_dict = named and not keywords
-        call = ((batch,), {}) if takes_the_dict else ((), keywords or inputs)
+        call = (), keywords if named else inputs
+        if not keywords and named and re.search(_TAKES_A_DICT, str(named[0])):
+            call = (batch,), {}
     else:
         call = tuple(batch[: len(needed) or 1]) if isinstance(batch, tuple | list) else (batch,), {}
     try:
@@ -107,7 +110,7 @@ def _call_for(signature: inspect.Signature, batch: Any) -> Call:
     except TypeError as error:
         raise LayerError(
             f"A calibration batch does not fit the model's forward({', '.join(needed)}): {error}. "
-            "Give each batch as a tuple of those inputs, or as a dict with those names."
+            f"Got a {type(batch).__name__}. Give those inputs as a tuple, or by name in a dict."
         ) from error
     return call
 

@@ -107,10 +107,7 @@ MOVED_NAMES = {
         "may_fall_back pool_kernels requested require_known set_backend",
     ),
     "prcn.ops.blocks.thin_conv": _now_in("ops.layers", "PoolingNetwork"),
-    "prcn.ops.layers": {
-        **_now_in("compat.pickles", "wired_conv"),
-        "ConvUnits": "prcn.ops.layers:Units",
-    },
+    "prcn.ops.layers": _now_in("compat.pickles", "wired_conv"),
     "prcn.ops.reference": _now_in("ops.backends.unfused", "pool_backward"),
     "prcn.ops.shapes": {"four_sides": "prcn.ops.shapes:padded_sides"},
     "prcn.ops.storage.wired": _now_in("ops.storage.copies", "Connectome"),

@@ -175,6 +175,7 @@ def test_an_initialiser_that_goes_by_the_class_name():
     def initialise(module):
         if "Conv" in type(module).__name__:
             nn.init.constant_(module.weight, 0.02)
+            module.bias.data.zero_()
 
     layer = quietly(nn.Conv2d(8, 8, 3), pooling_net=True).apply(initialise)
     assert (layer.weight == 0.02).all() and (layer.mix.weight == 0.02).all()

@@ -156,6 +156,7 @@ def test_a_damaged_result_runs_again(tmp_path, released, in_process):
 
 
 def test_a_run_on_another_number_of_processes_does_not_count(command, in_process, capsys):
+    command.append("--trainer.devices=1")
     prcn(*command)
     result = result_of(in_process[0])
     result["identity"]["processes"] = 2

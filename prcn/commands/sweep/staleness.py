@@ -47,10 +47,8 @@ class StalenessCheck:
 
         cli, config = resolve_point(point), read_yaml(folder / CONFIG)
         now = identity_before_loading(cli.run_config, cli.model, cli.datamodule)
-        before, is_finished = (
-            Identity.of_run(config, _stored_by(folder)),
-            (folder / RESULT).exists(),
-        )
+        before = Identity.of_run(config, _stored_by(folder))
+        is_finished = (folder / RESULT).exists()
         if changes := before.resumes_with_changes():
             return f"it was resumed with a change: {changes[0]}"
         if before.data:
