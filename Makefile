@@ -43,6 +43,7 @@ gpu-check:
 bench: .venv/installed
 	$(BIN)/python train.py bench --against=1a991cb --suite all --rounds 5
 	$(BIN)/python train.py bench --suite operation steps resnet scaling --rounds 5
+	OMP_NUM_THREADS=1 $(BIN)/python train.py bench --suite exported
 	$(BIN)/python train.py bench --suite epoch --rounds 3
 	$(BIN)/python train.py bench --suite sweeps --rounds 2
 
