@@ -12,6 +12,7 @@ from prcn.commands.bench import present
 from prcn.commands.report import paper, plots, tables
 from prcn.commands.report.groups import Group, pool
 from prcn.commands.report.runs import read_runs
+from prcn.commands.report.tasks import TRAIN_SIZE
 
 from . import result_tables, warm_start_table
 
@@ -55,8 +56,6 @@ def _speed_headline(records: dict[str, Any]) -> str:
         rows.append(
             row(f"a training step on {task}", step["PRC, plain"]["ms"] / prc, convnet / prc)
         )
-    for case, timings in records.get("cpu-resnet", {}).get("results", {}).items():
-        rows.append(row(f"a converted ResNet-18: {case}", None, present.resnet_gain(timings)))
     return f"{tables.markdown(rows)}\n\nMeasured side by side on {records['cpu']['hardware']}."
 
 
@@ -69,6 +68,7 @@ def read_studies() -> dict[str, list[Group]]:
             # The pages give each recipe in words, so a label needs only the network.
             group.model = paper.identify(group.settings)[1]
             group.task = result_tables.task_name(group)
+        studies[path.stem].sort(key=lambda group: group.settings.get(TRAIN_SIZE, 0))
     return studies
 
 
@@ -113,6 +113,7 @@ def main() -> None:
     studies = read_studies()
     figures = _speed_blocks() | _accuracy_blocks(studies)
     figures["warm-start"] = warm_start_table.markdown()
+    figures["conversion"] = warm_start_table.headline()
     for path in PAGES:
         path.write_text(updated(path.read_text(encoding="utf-8"), figures), encoding="utf-8")
     for _, picture in (

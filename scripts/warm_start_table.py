@@ -29,12 +29,9 @@ def _lead(runs: dict[str, Any], measure: str) -> str:
     return f"{gap:+.1f}" + (f" [{gap - margin:+.1f}, {gap + margin:+.1f}]" if margin else "")
 
 
-def markdown() -> str:
-    record = json.loads(RECORD.read_text())
-    accuracy, speed = record["accuracy"], record["speed"]
-    runs = accuracy["percent_right"]
-    rows = []
-    for name, scores in runs.items():
+def _rows(record: dict[str, Any]) -> list[dict[str, str]]:
+    rows, speed = [], record["speed"]
+    for name, scores in record["accuracy"]["percent_right"].items():
         model = name.replace("cold", "warm")  # they do the same work
         rows.append(
             {
@@ -49,6 +46,24 @@ def markdown() -> str:
                 "in onnxruntime": _speed_up(speed["onnxruntime"], model),
             }
         )
+    return rows
+
+
+def headline() -> str:
+    names = {
+        "original": "the original",
+        "warm": "converted, G = 8, CMP = 2",
+        "warm, no max": "converted, G = 4, CMP = 1",
+        "original, int8": "the original in int8",
+    }
+    rows = [row for row in _rows(json.loads(RECORD.read_text())) if row["model"] in names]
+    return tables.markdown([row | {"model": names[row["model"]]} for row in rows])
+
+
+def markdown() -> str:
+    record = json.loads(RECORD.read_text())
+    accuracy, speed = record["accuracy"], record["speed"]
+    runs = accuracy["percent_right"]
     (original,) = runs["original"]["probe"]
     recovered = [
         100 * (warm - cold) / (original - cold)
@@ -67,4 +82,4 @@ def markdown() -> str:
         sentences.append(
             "The data is a lossy JPEG copy of CIFAR-10, so do not compare with published figures."
         )
-    return tables.markdown(rows) + "\n\n" + "\n".join(sentences)
+    return tables.markdown(_rows(record)) + "\n\n" + "\n".join(sentences)
