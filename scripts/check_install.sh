@@ -4,6 +4,7 @@
 # The wheel must also run the examples of docs/extending.md, in a project that has packages named
 # as our top-level folders are.
 set -euo pipefail
+unset PYTHONDONTWRITEBYTECODE  # or each of the many commands would compile all of torch again
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
