@@ -12,7 +12,10 @@ parameters:
       - mnist/convnet_fc
       - mnist/convnet_512
       - mnist/nptn
+      - mnist/prc_36_1
+      - mnist/prc_18_2
       - mnist/prc
+      - mnist/prc_9_4
       - mnist/prc_identity
   data.shift:
     values: [0, 4, 8, 12]
