@@ -26,11 +26,11 @@ def fuses(shape: ConvShape) -> bool:
 def conv_winner_count(shape: ConvShape) -> int:
     """The operator's room for winners: a byte per unit and pixel, idle lanes included."""
     room = _vector_pixels(shape) * shape.units * LANES
-    return _larger(room, winner_bytes(shape))
+    return _larger(room + 3 * _WINNER_SLACK, winner_bytes(shape))  # strips.h needs that slack
 
 
 def winner_bytes(shape: ConvShape) -> int:
-    """What the kernels need of that room (winners.h)."""
+    """What the packed kernels need of that room (winners.h)."""
     bits = (int(shape.pool_size) - 1).bit_length()
     return _vector_pixels(shape) * shape.units * bits * math.ceil(LANES / 8) + _WINNER_SLACK
 

@@ -171,12 +171,3 @@ class Plan {
 INLINE i64 channel_chunk(i64 channels, i64 plane_pixels) {
   return lesser(channels, clamp(2048 / plane_pixels / 16, 1, 4) * 16);
 }
-
-// Turns a sum of `count` units into their mean, or the gradient of a mean into that of each unit.
-inline void divide(vec* values, i64 size, i64 count) {
-  if (count == 1) return;
-  const float divisor = count, inverse = 1 / divisor;
-  const bool inverse_is_exact = (count & (count - 1)) == 0;
-  for (i64 i = 0; i < size; i++)
-    values[i] = inverse_is_exact ? values[i] * inverse : values[i] / divisor;
-}

@@ -39,6 +39,8 @@ _INSTRUCTION_SETS = {
     "AVX2": (8, ["-mavx2", "-mfma"]),
 }
 LANES, _ISA_FLAGS = _INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), (4, []))
+if LANES == 16:
+    LIBRARIES["connectome"] += ["strip_backward.cpp", "strip_forward.cpp"]
 
 
 class BuildError(RuntimeError):

@@ -1,4 +1,4 @@
-// The sizes of the fused convolution.
+// The sizes of the fused convolution, and what both kinds of its kernels share.
 #pragma once
 #include "runtime.h"
 
@@ -17,3 +17,32 @@ struct Conv {
     return (columns - 1) * stride_w + (kernel_w - 1) * dilation_w + 1;
   }
 };
+
+// What one slot of a unit pools.
+struct Wire {
+  int32_t map, channel;
+};
+
+// Where a map's gradient comes from.
+struct Source {
+  int32_t output, unit, slot;
+};
+
+// Turns a sum of `count` units into their mean, or the gradient of a mean into that of each unit.
+inline void divide(vec* values, i64 size, i64 count) {
+  if (count == 1) return;
+  const float divisor = count, inverse = 1 / divisor;
+  const bool inverse_is_exact = (count & (count - 1)) == 0;
+  for (i64 i = 0; i < size; i++)
+    values[i] = inverse_is_exact ? values[i] * inverse : values[i] / divisor;
+}
+
+// `totals` is [map][taps + 1]. A gradient that is not wanted is null.
+inline void write_filter_grads(const Conv& s, const float* totals, float* weight_grad,
+                               float* bias_grad) {
+  for (i64 map = 0; map < s.maps(); map++) {
+    const float* sums = totals + map * (s.taps() + 1);
+    if (weight_grad) memcpy(weight_grad + map * s.taps(), sums, s.taps() * sizeof(float));
+    if (bias_grad) bias_grad[map] = sums[s.taps()];
+  }
+}

@@ -2,12 +2,8 @@
 // write the same value, and every sum has one order whatever the number of threads.
 #include "backward_tile.h"
 #include "blocks.h"
+#include "strips.h"
 #include "winners.h"
-
-// Where a map's gradient comes from.
-struct Source {
-  int32_t output, unit, slot;
-};
 
 // The tensors of one backward pass, which its threads share.
 struct Backward {
@@ -196,20 +192,25 @@ class BackwardWorker : Backward {
 EXPORT Status conv_backward(const Conv& s, const Images& x, const float* weight,
                             const i64* connectome, const Images& grad, const Mask* winners,
                             const Images& x_grad, float* weight_grad, float* bias_grad) {
-  const Plan plan(s);
-  const i64 per_channel = s.filters * (s.taps() + 1), per_group = s.channels * per_channel;
   Buffer<i64> places(s.maps());
   Buffer<Source> sources(s.maps());
-  if (!plan || !places || !sources) return OUT_OF_MEMORY;
-  const bool sums_filters = weight_grad || bias_grad;
-  Buffer<float> group_sums(sums_filters ? plan.group_count * per_group : 0);
-  if (!group_sums) return OUT_OF_MEMORY;
+  if (!places || !sources) return OUT_OF_MEMORY;
   if (!invert(connectome, s.maps(), places)) return NOT_A_PERMUTATION;
   const i64 per_output = s.units_per_output();
   for (int32_t output = 0, unit = 0; output < s.outputs; output++)
     for (i64 i = 0; i < per_output; i++, unit++)
       for (int32_t slot = 0; slot < s.pool_size; slot++)
         sources[connectome[unit * s.pool_size + slot]] = {output, unit, slot};
+  if constexpr (HAS_STRIPS)
+    if (const StripPlan strips{s}; strips.applies(x))
+      return strip_backward(strips, x, weight, sources, grad, winners, x_grad, weight_grad,
+                            bias_grad);
+
+  const Plan plan(s);
+  const i64 per_channel = s.filters * (s.taps() + 1), per_group = s.channels * per_channel;
+  const bool sums_filters = weight_grad || bias_grad;
+  Buffer<float> group_sums(sums_filters ? plan.group_count * per_group : 0);
+  if (!plan || !group_sums) return OUT_OF_MEMORY;
   const bool finite_and_small = is_finite_and_small(weight, s.maps() * s.taps());
 
   const Backward pass{s, plan, x, grad, x_grad, weight, sources, winners, finite_and_small};
@@ -230,10 +231,6 @@ EXPORT Status conv_backward(const Conv& s, const Images& x, const float* weight,
   if (status != OK || !sums_filters) return status;
 
   add_rows(group_sums.data, group_sums + per_group, plan.group_count - 1, per_group);
-  for (i64 map = 0; map < s.maps(); map++) {
-    const float* sums = group_sums + map * (s.taps() + 1);
-    if (weight_grad) memcpy(weight_grad + map * s.taps(), sums, s.taps() * sizeof(float));
-    if (bias_grad) bias_grad[map] = sums[s.taps()];
-  }
+  write_filter_grads(s, group_sums, weight_grad, bias_grad);
   return OK;
 }

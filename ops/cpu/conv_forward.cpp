@@ -1,6 +1,7 @@
 // The forward pass of the fused convolution, block by block.
 #include "blocks.h"
 #include "forward_tile.h"
+#include "strips.h"
 #include "winners.h"
 
 // The tensors of one forward pass, which its threads share.
@@ -70,13 +71,18 @@ class ForwardWorker : Forward {
 
 EXPORT Status conv_forward(const Conv& s, const Images& x, const float* weight, const float* bias,
                            const i64* connectome, const Images& out, Mask* winners) {
-  const Plan plan(s);
   Buffer<i64> places(s.maps());
   Buffer<Wire> wires(s.maps());
-  if (!plan || !places || !wires) return OUT_OF_MEMORY;
+  if (!places || !wires) return OUT_OF_MEMORY;
   if (!invert(connectome, s.maps(), places)) return NOT_A_PERMUTATION;
   for (int32_t channel = 0, map = 0; channel < s.channels; channel++)
     for (i64 f = 0; f < s.filters; f++, map++) wires[places[map]] = {map, channel};
+  if constexpr (HAS_STRIPS)
+    if (const StripPlan strips{s}; strips.applies(x))
+      return strip_forward(strips, x, weight, bias, wires, out, winners);
+
+  const Plan plan(s);
+  if (!plan) return OUT_OF_MEMORY;
   const bool finite_and_small = is_finite_and_small(weight, s.maps() * s.taps()) &&
                                 (!bias || is_finite_and_small(bias, s.maps()));
 

@@ -2,10 +2,6 @@
 #pragma once
 #include "tiles.h"
 
-struct Wire {
-  int32_t map, channel;
-};
-
 // Some consecutive units over one block.
 struct UnitRun {
   const Wire* wires;

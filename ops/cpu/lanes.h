@@ -10,6 +10,11 @@ struct Images {
   float* data;
   i64 height, width;
   i64 image_stride, channel_stride, row_stride, column_stride;
+
+  float& at(i64 image, i64 channel, i64 row, i64 column) const {
+    return data[image * image_stride + channel * channel_stride + row * row_stride +
+                column * column_stride];
+  }
 };
 
 // Zeroes some channels of some images. The tensor must be dense, in either layout.

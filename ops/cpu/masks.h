@@ -91,9 +91,16 @@ INLINE Mask raise_to(vec& best, vec value) {
 
 // The same for any values.
 INLINE Mask raise_to_or_nan(vec& best, vec value) {
+#ifdef USE_AVX512
+  const Mask numbers = _mm512_cmp_ps_mask(best, best, _CMP_ORD_Q);
+  const Mask wins = _mm512_mask_cmp_ps_mask(numbers, value, best, _CMP_NLE_UQ);
+  best = _mm512_mask_mov_ps(best, wins, value);
+  return wins;
+#else
   const ivec wins = beats(value, best);
   best = wins ? value : best;
   return to_mask(wins);
+#endif
 }
 
 inline NOINLINE vec gather_lanes(Mask mask, const float* from, i64 step) {

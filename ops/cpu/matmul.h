@@ -1,8 +1,6 @@
 // Matrix products whose right factor is a panel: a few vectors wide, and padded to whole vectors.
 #pragma once
-#include "masks.h"
-#include "runtime.h"
-#include "shuffles.h"
+#include "transpose.h"
 
 constexpr int PANEL_VECTORS = REGISTERS == 32 ? 4 : 3;
 constexpr i64 PANEL = PANEL_VECTORS * LANES;
@@ -50,22 +48,6 @@ INLINE void pack_rows(const float* from, i64 from_row, i64 rows, i64 width, floa
 
 inline void pack_rows(const float* from, i64 from_row, i64 rows, i64 width, float* to, i64 to_row) {
   pack_rows(from, from_row, rows, width, to, to_row, [](vec values) { return values; });
-}
-
-// to[i][r] = from[r][i] for `rows` rows of `length` values, padded with zeros to whole vectors.
-inline void pack_transposed(const float* from, i64 rows, i64 length, float* to, i64 to_row) {
-  for (i64 row = 0; row < rows; row += LANES)
-    for (i64 i = 0; i < length; i += LANES) {
-      vec square[LANES];
-      UNROLL for (int r = 0; r < LANES; r++) {
-        const Mask mask = row + r < rows ? first_lanes(length - i) : 0;
-        square[r] = load_lanes(mask, from + (row + r) * length + i);
-      }
-      transpose(square);
-      UNROLL for (int j = 0; j < LANES; j++) {
-        if (i + j < length) store(to + (i + j) * to_row + row, square[j]);
-      }
-    }
 }
 
 // Adds the rows of a matrix to `sums`, which is padded to whole vectors.

@@ -59,8 +59,8 @@ EXPORT Status pointwise_forward(const Pointwise& s, const float* x, const float*
       };
       if (task == tasks.begin || task % parts == 0)
         for_each_panel([&](Range columns, float* panel) {
-          pack_transposed(weight + columns.begin * s.inputs, columns.size(), s.inputs, panel,
-                          pitch);
+          transpose_matrix<PADDED_TARGET>(weight + columns.begin * s.inputs, s.inputs,
+                                          columns.size(), s.inputs, panel, pitch);
           if (bias)
             pack_rows(bias + columns.begin, 0, 1, columns.size(), panel + s.inputs * pitch, 0);
         });

@@ -86,6 +86,15 @@ INLINE Range part_of(i64 total, i64 parts, i64 part) {
   return {total * part / parts, total * (part + 1) / parts};
 }
 
+// The threads take equal runs of the tasks, and share a task's items where a run ends inside it.
+// Calls work(task, items) for those of one thread.
+template <class Work>
+INLINE void for_each_share(i64 tasks, i64 items, i64 threads, i64 thread, Work work) {
+  const Range own = part_of(tasks * items, threads, thread);
+  for (i64 task = own.begin / items; own.size() > 0 && task * items < own.end; task++)
+    work(task, Range{greater(own.begin - task * items, 0), lesser(own.end - task * items, items)});
+}
+
 // Finds each map's place in the connectome. False unless the connectome is a permutation.
 inline bool invert(const i64* connectome, i64 maps, i64* places) {
   for (i64 map = 0; map < maps; map++) places[map] = -1;

@@ -64,6 +64,13 @@ INLINE void store(void* to, V value) {
   memcpy(to, &value, sizeof value);
 }
 
+// Steps a pointer. Left to itself, GCC keeps the address of every row, and runs out of registers.
+template <class T>
+INLINE void advance(T*& pointer, i64 step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 // sum += a · b. Left to itself, GCC reloads the operands and shuffles the sums between registers.
 INLINE void multiply_add(vec& sum, vec a, vec b) {
 #if defined(USE_AVX2) || defined(USE_AVX512)

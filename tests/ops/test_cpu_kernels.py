@@ -73,6 +73,44 @@ def test_winners_of_every_number_of_bits(pool_size):
     check(Case(batch=5, channels=4, filters=pool_size, pool_size=pool_size, outputs=2))
 
 
+@both_layouts
+@pytest.mark.parametrize("pool_size", [1, 2, 3, 4, 5, 8])
+def test_strips_of_every_width_and_few_rows(pool_size, layout):
+    for width in range(7, 35):
+        sizes = {"filters": pool_size, "pool_size": pool_size, "size": (2 + width % 3, width)}
+        check(Case(batch=2, channels=4, outputs=4 if width % 2 else 2, **sizes), layout)
+
+
+@pytest.mark.parametrize("needed", [(0,), (1,), (2,), (1, 2)])
+def test_strips_give_each_gradient_alone(needed):
+    case = Case(batch=2, size=(5, 20))
+    *floats, connectome = conv_inputs(case)
+    grad = upstream_gradient(case, run_conv(case, *floats, connectome, "cpu"))
+    expected = expected_conv(case, *floats, connectome)[1](as_array(grad))
+    wanted = [floats[index].requires_grad_() for index in needed]
+    ours = torch.autograd.grad(run_conv(case, *floats, connectome, "cpu"), wanted, grad)
+    for actual, index in zip(ours, needed, strict=True):
+        assert_exact(actual, expected[index])
+
+
+VIEWS = {
+    "a crop": lambda tensor: torch.nn.functional.pad(tensor, (1, 2, 1, 1))[..., 1:-1, 1:-2],
+    "a channels-last crop": lambda tensor: torch.nn.functional.pad(tensor, (1, 0)).contiguous(
+        memory_format=torch.channels_last
+    )[..., 1:],
+    "every other channel": lambda tensor: tensor.repeat_interleave(2, 1)[:, ::2],
+    "transposed": lambda tensor: tensor.mT.contiguous().mT,
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_strips_read_any_view(name):
+    def arrange(tensor):
+        return VIEWS[name](tensor) if tensor.dim() == 4 else tensor
+
+    check_conv(Case(batch=2, size=(70, 16)), CPU, arrange=arrange)
+
+
 LARGE = {
     "long rows": Case(batch=16, channels=1, outputs=1, size=(5, 270)),
     "one row": Case(batch=2, channels=2, outputs=2, size=(1, 4500), kernel=(1, 5), padding=(0, 2)),
@@ -86,6 +124,9 @@ LARGE = {
     "several chunks of channels": Case(batch=3, channels=70, outputs=140, size=(4, 4)),
     "several runs of maps": Case(batch=9, channels=2, filters=90, outputs=2, size=(8, 8)),
     "one column": Case(batch=5, size=(40, 1)),
+    "strips of several bands": Case(batch=9, channels=2, outputs=4, size=(41, 62)),
+    "strips of several chunks": Case(batch=3, channels=35, outputs=70, size=(5, 14)),
+    "strips of a long mean": Case(batch=2, channels=20, filters=6, pool_size=3, outputs=2),
 }
 
 
@@ -145,6 +186,7 @@ SPOILT_CASES = {
     "stride 2": replace(UNPADDED, stride=(2, 2)),
     "dilated": replace(UNPADDED, dilation=(2, 2)),
     "padded": replace(UNPADDED, padding=(1, 1)),
+    "in strips": replace(UNPADDED, padding=(1, 1), size=(4, 29)),
 }
 
 
