@@ -35,7 +35,7 @@ check_address() {
 check_neon() {
     local program=(scripts/kernel_sums.cpp -std=c++17 -fopenmp)
     local flags=(-O2 -ffp-contract=fast -fno-strict-aliasing -fno-trapping-math -DLANES=4)
-    aarch64-linux-gnu-g++ "${program[@]}" "${flags[@]}" $(ls ops/cpu/*.cpp | grep -v strip_) -o "$scratch/arm"
+    aarch64-linux-gnu-g++ "${program[@]}" "${flags[@]}" ops/cpu/*.cpp -o "$scratch/arm"
     local tested  # this machine's libraries, which the test suite covers
     mapfile -t tested < <("$python" -c '
 from prcn.ops.cpu import build

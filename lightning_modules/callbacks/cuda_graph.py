@@ -13,6 +13,7 @@ from lightning import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from prcn.ops.storage.connectome_bits import KeptIndices
 from prcn.runs import random_state
 
 from . import cuda_graph_rules
@@ -106,6 +107,7 @@ class GraphedStep:
         self._model, self._forward = model, forward
         self._refuse_obstacles()
         self._stream = _Stream(model.device)
+        self._conditions = cuda_graph_rules.Conditions(model)
         self._graph: _Graph | None = None
         self.last_loss: Tensor | None = None
         self._last_conditions: list[Any] = []
@@ -128,7 +130,7 @@ class GraphedStep:
 
     def _train_on(self, images: Tensor, labels: Tensor) -> Outputs:
         self._send_rates()
-        conditions = cuda_graph_rules.conditions(self._model, images, labels)
+        conditions = self._conditions.now(images, labels)
         self._steps_alike = self._steps_alike + 1 if conditions == self._last_conditions else 0
         self._last_conditions = conditions
         if self._graph is None or self._graph.conditions != conditions:
@@ -139,6 +141,8 @@ class GraphedStep:
             self._graph = self._capture(conditions, images.clone(), labels.clone())
 
         graph, self._steps_since_replay = self._graph, 0
+        if KeptIndices.active:  # the graph reads them, and a callback may have rewired a layer
+            KeptIndices.active.refresh()
         graph.images.copy_(images)
         graph.labels.copy_(labels)
         graph.replay()

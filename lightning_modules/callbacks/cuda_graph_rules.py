@@ -1,6 +1,8 @@
 """When a CUDA graph can stand for a training step. A replay repeats kernels, and runs no Python."""
 
 from collections.abc import Iterator
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -35,7 +37,7 @@ _REFUSED_CALLBACKS = {
 }
 # A graph reads the rate from the GPU, so it may change.
 _RATES = {"lr", LAST_SCHEDULED}
-_PLAIN_TYPES = {bool, int, float, str}
+_PLAIN_TYPES = {bool, int, float, str, Tensor}
 
 
 def refusal(obstacle: str) -> SettingsError:
@@ -88,27 +90,71 @@ def obstacles(model: Any) -> Iterator[str]:
                 yield f"would skip {type(callback).__name__}.{hook}, so remove that callback"
 
 
-def conditions(model: Any, images: Tensor, labels: Tensor) -> list[Any]:
-    """What a graph fixes and a callback may change: sizes, settings, modes and addresses."""
-    trainer = model.trainer
-    (optimizer,) = trainer.optimizers
-    found: list[Any] = [images.shape, images.dtype, labels.shape, labels.dtype, optimizer]
-    found += trainer.gradient_clip_val, trainer.gradient_clip_algorithm
-    found += trainer.accumulate_grad_batches, model.recipe["label_smoothing"]
-    found.append(torch_internals.has_step_hooks(optimizer))
-    for group in optimizer.param_groups:
-        settings = group | {"params": len(group["params"])}
-        found += [value for name, value in settings.items() if name not in _RATES]
-    for state in optimizer.state.values():
-        found += [value.data_ptr() for value in state.values() if value is not None]
-    for module in model.modules():
-        found += module, _has_hooks(module)
-        for value in vars(module).values():
-            if type(value) in _PLAIN_TYPES:
-                found.append(value)
-            elif type(value) is Tensor:
-                found.append(value.data_ptr())
-        for tensor in torch_internals.own_tensors(module).values():
-            if tensor is not None:
-                found += tensor.data_ptr(), tensor.requires_grad
-    return found
+class Conditions:
+    """What a graph fixes and a callback may change: sizes, settings, modes and addresses.
+
+    A walk through the modules takes half as long as a small network's step on a GPU. So it is
+    repeated only once one of their dictionaries holds another object, or a tensor has changed.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._dictionaries: list[dict[Any, Any]] = []
+        self._objects: list[Any] = [None]
+        self._tensors: list[Tensor] = []
+        self._tensor_states: list[Any] = []
+        self._of_modules: list[Any] = []
+
+    def now(self, images: Tensor, labels: Tensor) -> list[Any]:
+        trainer = self._model.trainer
+        (optimizer,) = trainer.optimizers
+        found: list[Any] = [images.shape, images.dtype, labels.shape, labels.dtype, optimizer]
+        found += trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+        found += trainer.accumulate_grad_batches, self._model.recipe["label_smoothing"]
+        found.append(torch_internals.has_step_hooks(optimizer))
+        for group in optimizer.param_groups:
+            settings = group | {"params": len(group["params"])}
+            found += [value for name, value in settings.items() if name not in _RATES]
+        states = chain.from_iterable(map(dict.values, optimizer.state.values()))
+        found += [value.data_ptr() for value in states if value is not None]
+        # Another callback replaces the model's own methods anew at each step.
+        found += _attributes(self._model)
+        if self._have_modules_changed():
+            self._walk_through_the_modules()
+        return [*found, self._of_modules]
+
+    def _present_objects(self) -> list[Any]:
+        return [*chain.from_iterable(map(dict.values, filter(None, self._dictionaries)))]
+
+    def _present_tensor_states(self) -> list[Any]:
+        tensors = self._tensors
+        hooks = map(torch_internals.gradient_hooks_of, tensors)
+        flags = map(attrgetter("requires_grad"), tensors)
+        return [*map(Tensor.data_ptr, tensors), *flags, *map(any, hooks)]
+
+    def _have_modules_changed(self) -> bool:
+        objects = self._present_objects()
+        return (
+            len(objects) != len(self._objects)
+            or not all(map(is_, objects, self._objects))
+            or self._present_tensor_states() != self._tensor_states
+        )
+
+    def _walk_through_the_modules(self) -> None:
+        modules = list(self._model.modules())
+        everything = chain.from_iterable(map(torch_internals.dictionaries_of, modules))
+        self._dictionaries = [each for each in everything if each is not vars(self._model)]
+        self._objects = self._present_objects()
+        self._tensors = [value for value in self._objects if isinstance(value, Tensor)]
+        self._tensor_states = self._present_tensor_states()
+        self._of_modules = [self._tensor_states]
+        for module in modules:
+            self._of_modules += module, torch_internals.has_hooks(module), _attributes(module)
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    return [
+        value.data_ptr() if type(value) is Tensor else value
+        for value in vars(module).values()
+        if type(value) in _PLAIN_TYPES
+    ]

@@ -8,6 +8,7 @@ from .compiling import CompileForward
 from .cuda_graph import CudaGraph
 from .divergence import StopIfDiverged
 from .fit_to_data import FitToData
+from .kept_connectomes import KeepConnectomes
 from .learning_rate import LogLearningRate, RecipeSchedule, ResumePlateauSchedulers
 from .reproducibility import RandomState, ResumeBetweenEpochs, StartOnOurData, SyncProcesses
 
@@ -19,6 +20,7 @@ OF_ANY_MODULE: tuple[type[Callback], ...] = (
     ResumePlateauSchedulers,
     LogLearningRate,
     StopIfDiverged,
+    KeepConnectomes,
 )
 OF_A_CLASSIFIER = (*OF_ANY_MODULE, FitToData, RecipeSchedule, CompileForward, CudaGraph)
 

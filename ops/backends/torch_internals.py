@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -76,6 +77,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def dictionaries_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """Those that hold its attributes, tensors, children and call hooks."""
+    names = "_parameters", "_buffers", "_modules", *_HOOKS[:4]
+    return [vars(module), *(getattr(module, name) for name in names)]
+
+
 def has_legacy_backward_hook(module: nn.Module) -> bool:
     return bool(module._backward_hooks) and not module._is_full_backward_hook
 
@@ -89,8 +96,11 @@ def copy_hooks(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> bo
     return True
 
 
+gradient_hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return any(gradient_hooks_of(tensor))
 
 
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:

@@ -49,13 +49,22 @@ def is_plain_eager() -> bool:
     return not (_is_recorded() or is_transformed())
 
 
+def is_compiled_to_run() -> bool:
+    """True in `torch.compile`, whose graph runs in this process and so can call the kernels."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and not torch.compiler.is_exporting()
+        and not is_transformed()
+    )
+
+
 def is_plain_tensor(tensor: Tensor) -> bool:
     """True for a tensor that is no subclass, and whose memory holds its values."""
-    return (
-        (type(tensor) is Tensor or type(tensor) is nn.Parameter)
-        and not tensor.is_neg()
-        and not torch_internals.is_zero_tensor(tensor)
-    )
+    if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+        return False
+    if torch.compiler.is_compiling():  # the dispatcher resolves the rest for an operator
+        return True
+    return not tensor.is_neg() and not torch_internals.is_zero_tensor(tensor)
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """When the CPU kernels for the small layers around the operation apply.
 
 They are a fast path, not a back end. A kernel runs only on the exact modules, settings and tensors
-that it was written for, when no hook, tracer or compiler is active, and once it has passed the
+that it was written for, when no hook, tracer or exporter is active, and once it has passed the
 self-check. Otherwise torch's layers run.
 """
 
@@ -33,6 +33,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 def backward_needs_torch(grad: Tensor, *saved: Tensor | None) -> bool:
     """The rule again, since a gradient can be any tensor, and a model can be cast meanwhile."""
+    if torch.compiler.is_compiling():
+        return False
     if tracing.backward_needs_torch(grad):
         return True
     return not all(tensor is None or is_plain(tensor) for tensor in (grad, *saved))
@@ -51,14 +53,13 @@ def is_plain_vector(tensor: Tensor | None, length: int) -> bool:
     return tensor.shape == (length,) and tensor.is_contiguous()
 
 
-def is_plain_call(x: Tensor) -> bool:
-    """True for eager, channels-last float32 on the CPU. A compiler fuses these layers itself."""
+def is_plain_batch(x: Tensor) -> bool:
+    """True for float32 images on the CPU, in eager mode or under `torch.compile`."""
     return (
-        tracing.is_plain_eager()
-        and is_plain(x)
+        is_plain(x)
+        and (tracing.is_plain_eager() or tracing.is_compiled_to_run())
         and x.dim() == 4
         and x.numel() > 0
-        and x.stride(1) == 1
         and not torch.overrides.has_torch_function_unary(x)
         and not torch.is_autocast_enabled("cpu")
     )
@@ -80,7 +81,8 @@ def may_run(
 
 def is_unchanged(module: nn.Module, *types: type) -> bool:
     """True for a module of exactly one of these types, with none of its methods replaced."""
-    return type(module) in types and vars(module).keys().isdisjoint(torch_internals.CALL_METHODS)
+    own = vars(module)
+    return type(module) in types and not any(name in own for name in torch_internals.CALL_METHODS)
 
 
 def can_bypass(module: nn.Module, *types: type) -> bool:

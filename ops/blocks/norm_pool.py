@@ -10,17 +10,15 @@ from torch import Tensor, nn
 
 from ..backends import self_check, torch_internals, tracing
 from ..backends.choice import HasBackend
-from ..cpu.binding import call, integers
+from . import kernel_calls
 from .fast_path import (
     FEWEST_CHANNELS,
-    LIBRARY,
     backward_needs_torch,
     can_bypass,
     channels_last,
-    is_plain_call,
+    is_plain_batch,
     is_plain_vector,
     may_run,
-    new_channels_last,
 )
 
 
@@ -48,7 +46,7 @@ class _Norm(NamedTuple):
 def _read_if_ordinary(norm: nn.BatchNorm2d, channels: int) -> _Norm | None:
     """`None` unless it has a scale, a shift and running averages, as the kernel reads them."""
     own = torch_internals.own_tensors(norm)
-    vectors = [own.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
+    vectors: Any = [own.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
     for vector in vectors:
         if not is_plain_vector(vector, channels):
             return None
@@ -57,11 +55,11 @@ def _read_if_ordinary(norm: nn.BatchNorm2d, channels: int) -> _Norm | None:
         return None
     if not isinstance(momentum, float | int) or not norm.eps > 0:
         return None
-    return _Norm._make([*vectors, batches, float(momentum), float(norm.eps), norm.training])
+    return _Norm(*vectors, batches, float(momentum), float(norm.eps), norm.training)
 
 
 class _NormActPool(torch.autograd.Function):
-    """`x` must be dense and channels-last."""
+    """The gradients are those of training. `norm` has the other arguments of the kernel."""
 
     @staticmethod
     def forward(
@@ -72,29 +70,9 @@ class _NormActPool(torch.autograd.Function):
         slope: Tensor | None,
         norm: _Norm,
         pool: int,
-    ) -> Tensor:
-        batch, channels, height, width = x.shape
-        out = new_channels_last(x, batch, channels, height // pool, width // pool)
-        picked = torch.empty_like(out) if norm.training and pool > 1 else None
-        statistics = x.new_empty(4, channels)
-        call(
-            LIBRARY,
-            "norm_pool_forward",
-            integers(batch, channels, height, width, pool, norm.training, torch.get_num_threads()),
-            x,
-            weight,
-            bias,
-            slope,
-            norm.running_mean,
-            norm.running_var,
-            norm.momentum,
-            norm.eps,
-            out,
-            picked,
-            statistics,
-        )
-        if norm.training:
-            norm.batches.add_(1)
+    ) -> Any:
+        rest = norm.running_mean, norm.running_var, norm.momentum, norm.eps, norm.training, pool
+        out, picked, statistics = kernel_calls.norm_pool_forward(x, weight, bias, slope, *rest)
         ctx.pool, ctx.eps = pool, norm.eps
         ctx.save_for_backward(x, weight, bias, slope, picked, statistics)
         return out
@@ -105,27 +83,9 @@ class _NormActPool(torch.autograd.Function):
         if backward_needs_torch(grad, x, slope):
             function, needed = partial(_in_torch, ctx.eps, ctx.pool), ctx.needs_input_grad[:4]
             grads = tracing.recomputed_gradients(function, (x, weight, bias, slope), needed, grad)
-            return *grads, None, None
-        x = channels_last(x)  # a saved-tensor hook may have changed the layouts
-        channels = x.shape[1]
-        x_grad = torch.empty_like(x)
-        weight_grad, bias_grad = x.new_empty(channels), x.new_empty(channels)
-        slope_grad = None if slope is None else x.new_empty(1)
-        call(
-            LIBRARY,
-            "norm_pool_backward",
-            integers(*x.shape, ctx.pool, True, torch.get_num_threads()),
-            channels_last(grad),
-            x,
-            x if picked is None else channels_last(picked),
-            slope,
-            statistics.contiguous(),
-            x_grad,
-            weight_grad,
-            bias_grad,
-            slope_grad,
-        )
-        return x_grad, weight_grad, bias_grad, slope_grad, None, None
+        else:
+            grads = kernel_calls.norm_pool_backward(grad, x, picked, slope, statistics, ctx.pool)
+        return *grads, None, None
 
 
 class NormActPool(nn.Module, HasBackend):
@@ -143,7 +103,7 @@ class NormActPool(nn.Module, HasBackend):
         return self._norm_for_kernel(x) is not None
 
     def _norm_for_kernel(self, x: Tensor) -> _Norm | None:
-        if torch.compiler.is_compiling() or not is_plain_call(x):
+        if not is_plain_batch(x) or x.stride(1) != 1:
             return None
         norm, activation = self.norm, self.activation
         batch, channels, height, width = x.shape
@@ -155,7 +115,7 @@ class NormActPool(nn.Module, HasBackend):
             and channels >= FEWEST_CHANNELS
             and batch * height * width > 1
             and 1 <= self.pool <= min(height, width)
-            and may_run(self.backend, "norm_pool.py", _comparisons, self.pool, is_prelu)
+            and _may_run(self.backend, self.pool, is_prelu)
         )
         return _read_if_ordinary(norm, channels) if applies else None
 
@@ -165,12 +125,19 @@ class NormActPool(nn.Module, HasBackend):
             slope = activation.weight if isinstance(activation, nn.PReLU) else None
             x = channels_last(x)
             out: Tensor = _NormActPool.apply(x, norm.weight, norm.bias, slope, norm, self.pool)
+            if norm.training:
+                norm.batches.add_(1)
             return out
         x = self.activation(self.norm(x))
         return F.max_pool2d(x, self.pool) if self.pool > 1 else x
 
     def extra_repr(self) -> str:
         return f"pool={self.pool}"
+
+
+@torch.compiler.assume_constant_result
+def _may_run(backend: str, pool: int, prelu: bool) -> bool:
+    return may_run(backend, "norm_pool.py", _comparisons, pool, prelu)
 
 
 def _comparisons(pool: int, prelu: bool) -> Iterator[self_check.Comparison]:

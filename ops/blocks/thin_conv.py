@@ -9,24 +9,25 @@ from torch import Tensor, nn
 
 from ..backends import self_check, tracing
 from ..backends.choice import HasBackend
-from ..cpu.binding import call, integers
 from ..cpu.build import LANES
+from ..functional import is_channels_last
+from . import kernel_calls
 from .fast_path import (
     FEWEST_CHANNELS,
-    LIBRARY,
     backward_needs_torch,
     can_bypass,
     channels_last,
     is_plain,
-    is_plain_call,
+    is_plain_batch,
     is_plain_vector,
     is_unchanged,
     may_run,
-    new_channels_last,
     require_same_shapes,
 )
 
 _MOST_INPUTS_PER_OUTPUT = 128  # past this, torch is as fast, but for 1×1 kernels on wide vectors
+_MOST_PLANAR_WEIGHTS = 64 << 10
+_FEWEST_PLANAR_PIXELS = 36
 
 
 def pointwise_kernel_suits(inputs: int, outputs: int) -> bool:
@@ -34,81 +35,78 @@ def pointwise_kernel_suits(inputs: int, outputs: int) -> bool:
     return min(inputs, outputs) >= FEWEST_CHANNELS and (is_thin or LANES >= 8)
 
 
+def _planar_kernel_suits(x: Tensor, weight: Tensor) -> bool:
+    """In the default layout, torch is as fast for a large weight, or an image of few pixels."""
+    return (
+        x.is_contiguous()
+        and not is_channels_last(weight)
+        and weight.numel() <= _MOST_PLANAR_WEIGHTS
+        and x.shape[2] * x.shape[3] >= _FEWEST_PLANAR_PIXELS
+    )
+
+
 def _pointwise_in_torch(
-    x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None = None
 ) -> Tensor:
     return F.conv2d(x if slope is None else F.prelu(x, slope), weight, bias)
 
 
-def _pointwise_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
-) -> Tensor:
-    batch, inputs, height, width = x.shape
-    outputs = weight.shape[0]
-    out = new_channels_last(x, batch, outputs, height, width)
-    sizes = integers(batch * height * width, inputs, outputs, torch.get_num_threads())
-    call(LIBRARY, "pointwise_forward", sizes, x, weight.contiguous(), bias, slope, out)
-    return out
-
-
 class _Pointwise(torch.autograd.Function):
-    """An optional PReLU, then a 1×1 convolution. `x` must be dense and channels-last."""
+    """An optional PReLU, then a 1×1 convolution, in channels-last."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None
-    ) -> Tensor:
+    ) -> Any:
         ctx.save_for_backward(x, weight, bias, slope)
-        return _pointwise_forward(x, weight, bias, slope)
+        return kernel_calls.pointwise_forward(x, weight, bias, slope)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, _bias, slope = saved = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, needs_slope = needs = ctx.needs_input_grad
+        needs = ctx.needs_input_grad
         require_same_shapes([weight], [(grad.shape[1], x.shape[1], 1, 1)])
         if backward_needs_torch(grad, *saved):
             return tuple(tracing.recomputed_gradients(_pointwise_in_torch, saved, needs, grad))
-        x, weight = channels_last(x), weight.contiguous()  # a saved-tensor hook may change them
-        batch, inputs, height, width = x.shape
-        outputs = weight.shape[0]
-        grads = (
-            torch.empty_like(x) if needs_x or needs_slope else None,
-            torch.empty_like(weight) if needs_weight else None,
-            x.new_empty(outputs) if needs_bias else None,
-            x.new_empty(1) if needs_slope else None,
-        )
-        sizes = integers(batch * height * width, inputs, outputs, torch.get_num_threads())
-        call(LIBRARY, "pointwise_backward", sizes, channels_last(grad), x, weight, slope, *grads)
-        return grads
+        return kernel_calls.pointwise_backward(grad, x, weight, slope, needs)
 
 
 def _run_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
-    run = _Pointwise.apply if torch.is_grad_enabled() else _pointwise_forward
+    run = _Pointwise.apply if torch.is_grad_enabled() else kernel_calls.pointwise_forward
     out: Tensor = run(channels_last(x), weight, bias, slope)
     return out
+
+
+class _PlanarPointwise(torch.autograd.Function):
+    """A 1×1 convolution in torch's default layout."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        ctx.save_for_backward(x, weight, bias)
+        return kernel_calls.planar_forward(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight, _bias = saved = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        require_same_shapes([weight], [(grad.shape[1], x.shape[1], 1, 1)])
+        if backward_needs_torch(grad, *saved):
+            return tuple(tracing.recomputed_gradients(_pointwise_in_torch, saved, needs, grad))
+        return kernel_calls.planar_backward(grad, x, weight, needs)
 
 
 def _first_layer_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.conv2d(x, weight, bias, padding="same")
 
 
-def _first_layer_sizes(x: Tensor, weight: Tensor) -> bytes:
-    outputs, _, kernel, _ = weight.shape
-    return integers(*x.shape, outputs, kernel, torch.get_num_threads())
-
-
 class _FirstLayer(torch.autograd.Function):
-    """A convolution with "same" padding. `x` must be dense, channels-last and need no gradient."""
+    """A convolution with "same" padding, in channels-last. `x` must need no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         ctx.save_for_backward(x, weight, bias)
-        ctx.weight_shape = weight.shape
-        batch, _, height, width = x.shape
-        out = new_channels_last(x, batch, weight.shape[0], height, width)
-        sizes = _first_layer_sizes(x, weight)
-        call(LIBRARY, "first_layer_forward", sizes, x, weight.contiguous(), bias, out)
-        return out
+        ctx.weight_shape = tuple(weight.shape)
+        return kernel_calls.first_layer_forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,12 +115,8 @@ class _FirstLayer(torch.autograd.Function):
         require_same_shapes([weight], [ctx.weight_shape])
         if backward_needs_torch(grad, *saved):
             return tuple(tracing.recomputed_gradients(_first_layer_in_torch, saved, needs, grad))
-        weight_grad = x.new_empty(weight.shape)
-        bias_grad = x.new_empty(weight.shape[0]) if needs[2] else None
-        sizes = _first_layer_sizes(x, weight)
-        grad, x = channels_last(grad), channels_last(x)
-        call(LIBRARY, "first_layer_backward", sizes, grad, x, weight_grad, bias_grad)
-        return None, weight_grad, bias_grad
+        weight_grad, bias_grad = kernel_calls.first_layer_backward(grad, x, weight)
+        return None, weight_grad, bias_grad if needs[2] else None
 
 
 class ThinConv2d(nn.Conv2d, HasBackend):
@@ -145,13 +139,15 @@ class ThinConv2d(nn.Conv2d, HasBackend):
         self.backend = backend
 
     def takes_fast_path(self, x: Tensor) -> bool:
-        if torch.compiler.is_compiling() or not is_unchanged(self, ThinConv2d):
+        if not is_plain_batch(x) or not is_unchanged(self, ThinConv2d):
             return False
         weight, bias = self.weight, self.bias
-        if not is_plain_call(x) or not is_plain(weight) or weight.dim() != 4:
+        if not is_plain(weight) or weight.dim() != 4:
             return False
         outputs, inputs, size, width = weight.shape
-        if size == 1:
+        if x.stride(1) != 1:
+            suits = size == 1 and _planar_kernel_suits(x, weight)
+        elif size == 1:
             suits = pointwise_kernel_suits(inputs, outputs)
         else:
             is_thin = inputs * size * size <= _MOST_INPUTS_PER_OUTPUT
@@ -167,16 +163,20 @@ class ThinConv2d(nn.Conv2d, HasBackend):
             and x.shape[1] == inputs
             and outputs >= FEWEST_CHANNELS
             and (bias is None or is_plain_vector(bias, outputs))
-            and may_run(self.backend, "thin_conv.py", _comparisons)
+            and _may_run(self.backend)
         )
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.takes_fast_path(x):
             return super().forward(x)
         weight = self.weight
-        if weight.shape[2] == 1:
-            return _run_pointwise(x, weight, self.bias, None)
-        out: Tensor = _FirstLayer.apply(channels_last(x), weight, self.bias)
+        out: Tensor
+        if x.stride(1) != 1:
+            out = _PlanarPointwise.apply(x, weight, self.bias)
+        elif weight.shape[2] == 1:
+            out = _run_pointwise(x, weight, self.bias, None)
+        else:
+            out = _FirstLayer.apply(channels_last(x), weight, self.bias)
         return out
 
 
@@ -199,13 +199,18 @@ def activate_and_convolve(activation: nn.Module, conv: nn.Module, x: Tensor) -> 
         isinstance(conv, ThinConv2d)
         and isinstance(activation, nn.PReLU)
         and conv.takes_fast_path(x)
-        and conv.weight.shape[2] == 1
+        and conv.weight.shape[2] == x.stride(1) == 1
         and can_bypass(conv, ThinConv2d)
         and can_bypass(activation, nn.PReLU)
     ):
         return _run_pointwise(x, conv.weight, conv.bias, activation.weight)
     out: Tensor = conv(activation(x))
     return out
+
+
+@torch.compiler.assume_constant_result
+def _may_run(backend: str) -> bool:
+    return may_run(backend, "thin_conv.py", _comparisons)
 
 
 def _comparisons() -> Iterator[self_check.Comparison]:
@@ -216,6 +221,7 @@ def _comparisons() -> Iterator[self_check.Comparison]:
     mix, filters = inputs.numbers(20, 5, 1, 1), inputs.numbers(20, 5, 3, 3)
     cases: list[tuple[Any, Any, list[Tensor], list[Tensor]]] = [
         (_Pointwise.apply, _pointwise_in_torch, [], [x, mix, bias, slope]),
+        (_PlanarPointwise.apply, _pointwise_in_torch, [], [x, mix, bias]),
         (_FirstLayer.apply, _first_layer_in_torch, [x], [filters, bias]),
     ]
     for kernel, plain, constants, variables in cases:

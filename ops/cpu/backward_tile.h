@@ -173,13 +173,10 @@ NOINLINE void spread_tiles(const MapRun& map_run, const Footprint& block, const 
   }
 }
 
-inline void spread_gradients(const Conv& s, const MapRun& run, const Footprint& footprint,
-                             const ProductList& list) {
-  with_filter_row(s, [&](auto filter) {
-    using Filter = decltype(filter);
-    for_each_tile<Filter::WIDEST_TILE>(footprint.columns, [&](auto tile, i64 x) {
-      spread_tiles<Filter, decltype(tile)::value>(run, footprint, list, x);
-    });
+template <class Filter>
+void spread_block(const MapRun& run, const Footprint& footprint, const ProductList& list) {
+  for_each_tile<Filter::WIDEST_TILE>(footprint.columns, [&](auto tile, i64 x) {
+    spread_tiles<Filter, decltype(tile)::value>(run, footprint, list, x);
   });
 }
 

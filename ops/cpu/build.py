@@ -20,11 +20,21 @@ import torch
 
 SOURCES = Path(__file__).parent
 LIBRARIES = {
-    "connectome": ["conv_backward.cpp", "conv_forward.cpp", "pool.cpp"],
+    "connectome": [
+        "tiles_5.cpp",
+        "tiles_7.cpp",
+        "tiles_3.cpp",
+        "conv_backward.cpp",
+        "conv_forward.cpp",
+        "strip_backward.cpp",
+        "strip_forward.cpp",
+        "pool.cpp",
+    ],
     "small_layers": [
         "matmul.cpp",
         "pointwise_forward.cpp",
         "pointwise_backward.cpp",
+        "planar_pointwise.cpp",
         "first_layer.cpp",
         "norm_pool.cpp",
     ],
@@ -39,8 +49,6 @@ _INSTRUCTION_SETS = {
     "AVX2": (8, ["-mavx2", "-mfma"]),
 }
 LANES, _ISA_FLAGS = _INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), (4, []))
-if LANES == 16:
-    LIBRARIES["connectome"] += ["strip_backward.cpp", "strip_forward.cpp"]
 
 
 class BuildError(RuntimeError):

@@ -70,6 +70,11 @@ class BackwardWorker : Backward {
     return run;
   }
 
+  void spread_gradients(const MapRun& run, const Footprint& footprint) const {
+    with_filter_row(s,
+                    [&](auto filter) { spread_block<decltype(filter)>(run, footprint, products); });
+  }
+
   bool filters_cover_the_input() const {
     return s.input_rows(1) >= s.stride_h && s.input_rows(s.out_h) - s.pad_top >= x.height &&
            s.input_columns(s.out_w) - s.pad_left >= x.width;
@@ -115,7 +120,7 @@ class BackwardWorker : Backward {
       for (i64 i = 0; channel.input_grad && i < run.maps; i++)
         winograd.transform_filter(run.weight + i * s.taps(), transformed_filters + i * most_taps);
       run.weight = transformed_filters, run.taps = most_taps;
-      spread_gradients(s, run, footprint, products);
+      spread_gradients(run, footprint);
       if (!channel.filter_grads) return;
       add_up_lanes(run);
       for (i64 i = 0; i < run.maps; i++) {
@@ -179,7 +184,7 @@ class BackwardWorker : Backward {
           run_transformed(block, channel, footprint, winograd);
         } else {
           run_plain(block, channel,
-                    [&](const MapRun& run) { spread_gradients(s, run, footprint, products); });
+                    [&](const MapRun& run) { spread_gradients(run, footprint); });
         }
       }
       if (!x_grad.data) return;

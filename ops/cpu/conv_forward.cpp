@@ -60,7 +60,9 @@ class ForwardWorker : Forward {
         run.rises = rises;
         run.units = units.size(), run.pool_size = s.pool_size, run.taps = s.taps();
         run.units_per_output = per_output, run.first_place = units.begin % per_output;
-        pool_units(s, run, footprint, finite_and_small);
+        auto pool = [&](auto filter) { pool_block<decltype(filter)>(run, footprint); };
+        if (finite_and_small) with_filter_row(s, pool);
+        else pool(AnyFilterRow{});
         if (winners) keep_winners(block, units);
       });
       divide(outputs, some.size() * pitch, per_output);

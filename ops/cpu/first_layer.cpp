@@ -2,7 +2,7 @@
 // channels-last float32. It is a matrix product too thin for general libraries to do well.
 #include "matmul.h"
 
-// Filled in by ops/thin_conv.py, in this order. The kernel is square and odd.
+// Filled in by ops/blocks/kernel_calls.py, in this order. The kernel is square and odd.
 struct FirstLayer {
   i64 batch, inputs, height, width, outputs, kernel, threads;
 

@@ -88,14 +88,9 @@ NOINLINE void pool_tiles(const UnitRun& unit_run, const Footprint& block, i64 x)
   }
 }
 
-inline void pool_units(const Conv& s, const UnitRun& run, const Footprint& footprint,
-                       bool finite_and_small) {
-  auto cover = [&](auto filter) {
-    using Filter = decltype(filter);
-    for_each_tile<Filter::WIDEST_TILE>(footprint.columns, [&](auto tile, i64 x) {
-      pool_tiles<Filter, decltype(tile)::value>(run, footprint, x);
-    });
-  };
-  if (finite_and_small) with_filter_row(s, cover);
-  else cover(AnyFilterRow{});
+template <class Filter>
+void pool_block(const UnitRun& run, const Footprint& footprint) {
+  for_each_tile<Filter::WIDEST_TILE>(footprint.columns, [&](auto tile, i64 x) {
+    pool_tiles<Filter, decltype(tile)::value>(run, footprint, x);
+  });
 }

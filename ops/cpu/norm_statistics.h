@@ -4,8 +4,8 @@
 
 #include "channels.h"
 
-// Filled in by ops/norm_pool.py, in this order. A band is the input rows under one row of outputs;
-// an image's last band takes the rows left over.
+// Filled in by ops/blocks/kernel_calls.py, in this order. A band is the input rows under one row of
+// outputs; an image's last band takes the rows left over.
 struct NormPool {
   i64 batch, channels, height, width, pool, training, threads;
 

@@ -3,7 +3,7 @@
 #pragma once
 #include "matmul.h"
 
-// Filled in by ops/thin_conv.py, in this order.
+// Filled in by ops/blocks/kernel_calls.py, in this order.
 struct Pointwise {
   i64 pixels, inputs, outputs, threads;
 };

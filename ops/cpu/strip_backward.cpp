@@ -1,5 +1,6 @@
 // The backward pass in strips. A map's gradient is its unit's where the map won, and zero elsewhere,
 // so it is a masked load. Each load serves both the input's gradient and the filter's.
+#if LANES == 16
 #include "planes.h"
 
 constexpr i64 SUMS_PER_MAP = 10;  // the gradients of the filter, then of the bias
@@ -272,3 +273,4 @@ Status strip_backward(const StripPlan& plan, const Images& x, const float* weigh
   if (sums_filters) write_filter_grads(s, part_sums, weight_grad, bias_grad);
   return OK;
 }
+#endif

@@ -1,4 +1,5 @@
 // The forward pass in strips. A map exists only as three rows of a strip, in registers.
+#if LANES == 16
 #include "planes.h"
 
 // Some maps of one unit over one strip. The pointers are to the strip's first row.
@@ -175,3 +176,4 @@ Status strip_forward(const StripPlan& plan, const Images& x, const float* weight
     return OK;
   });
 }
+#endif

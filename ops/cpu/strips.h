@@ -7,11 +7,7 @@
 #include "lanes.h"
 #include "winners.h"
 
-#ifdef USE_AVX512
-constexpr bool HAS_STRIPS = true;
-#else
-constexpr bool HAS_STRIPS = false;
-#endif
+constexpr bool HAS_STRIPS = LANES == 16;
 
 // Some rows of one image.
 struct Band {

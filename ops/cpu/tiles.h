@@ -14,6 +14,23 @@ struct FilterRow {
 };
 using AnyFilterRow = FilterRow<0, 0>;
 
+// Both passes over a block. Those of the unrolled filter rows are compiled in tiles_*.cpp.
+template <class Filter>
+void pool_block(const struct UnitRun& run, const struct Footprint& footprint);
+template <class Filter>
+void spread_block(const struct MapRun& run, const Footprint& footprint,
+                  const struct ProductList& list);
+
+#define TILES(PREFIX, WIDTH, STRIDE)                                                            \
+  PREFIX template void pool_block<FilterRow<WIDTH, STRIDE>>(const UnitRun&, const Footprint&);  \
+  PREFIX template void spread_block<FilterRow<WIDTH, STRIDE>>(const MapRun&, const Footprint&, \
+                                                              const ProductList&);
+#define DEFINE_TILES(WIDTH, STRIDE) TILES(, WIDTH, STRIDE)
+#define DECLARE_TILES(WIDTH) TILES(extern, WIDTH, 1) TILES(extern, WIDTH, 2)
+DECLARE_TILES(3)
+DECLARE_TILES(5)
+DECLARE_TILES(7)
+
 template <class Work>
 INLINE void with_filter_row(const Conv& s, Work work) {
   auto is = [&](int width, int stride) {

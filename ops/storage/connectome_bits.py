@@ -9,7 +9,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -76,13 +76,57 @@ def _read_on_cpu(bits: Tensor) -> Tensor:
     return indices
 
 
+class KeptIndices:
+    """While it is `active`, passes on a GPU reuse the indices of bits that have not changed.
+
+    It is not the default, because a write through `.data` leaves a tensor's version as it was. The
+    indices keep their address, so a CUDA graph may read them.
+    """
+
+    active: ClassVar["KeptIndices | None"] = None
+
+    def __init__(self) -> None:
+        self._entries = WeakTensorKeyDictionary()  # bits -> (their version, their indices)
+
+    def refresh(self, trust_versions: bool = True) -> None:
+        for bits, (version, indices) in list(self._entries.items()):
+            if not trust_versions or version != torch_internals.version_of(bits):
+                self._decode_again(bits, indices)
+
+    def _decode_again(self, bits: Tensor, indices: Tensor) -> None:
+        # DDP rewrites the same bits at each pass, while an earlier one may have saved the indices.
+        torch.sum(_weighted(bits), 0, out=indices.data)
+        self._entries[bits] = torch_internals.version_of(bits), _checked_once(bits, indices)
+
+    def indices_of(self, bits: Tensor) -> Tensor | None:
+        """`None` if they would have to be made during a capture, or could not be trained with."""
+        indices: Tensor | None
+        version, indices = self._entries.get(bits, (None, None))
+        if version == torch_internals.version_of(bits):
+            return indices
+        if _is_capturing(bits) or torch.is_inference_mode_enabled() or bits.is_inference():
+            return None
+        if indices is None:
+            indices = bits.new_empty(bits.shape[1], dtype=torch.int64)
+        self._decode_again(bits, indices)
+        return indices
+
+
+def _is_capturing(bits: Tensor) -> bool:
+    return bits.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _weighted(bits: Tensor) -> Tensor:
+    return bits.bool() * _kept_place_values(bits.shape[0], bits.device)
+
+
 def _read_eagerly_on_gpu(bits: Tensor) -> Tensor:
     """With fewer launches. Nothing may be kept from a CUDA graph, which owns its memory."""
-    if bits.is_cuda and torch.cuda.is_current_stream_capturing():
+    if KeptIndices.active and (indices := KeptIndices.active.indices_of(bits)) is not None:
+        return indices
+    if _is_capturing(bits):
         return _read_on_gpu(bits)
-    return _checked_once(
-        bits, (bits.bool() * _kept_place_values(bits.shape[0], bits.device)).sum(0)
-    )
+    return _checked_once(bits, _weighted(bits).sum(0))
 
 
 def _read_on_gpu(bits: Tensor) -> Tensor:

@@ -33,10 +33,18 @@ def _file_of(module: str) -> Path | None:
     return Path(file) if file and file.endswith(".py") and Path(file).is_file() else None
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Much quicker than `ast.walk`, which also goes through every expression."""
+    for field in "body", "orelse", "handlers", "finalbody", "cases":
+        for child in getattr(node, field, ()):
+            yield child
+            yield from _statements(child)
+
+
 @functools.cache
 def _imports(source: bytes, package: str) -> list[str]:
     names = []
-    for node in ast.walk(ast.parse(source)):
+    for node in _statements(ast.parse(source)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):

@@ -57,6 +57,49 @@ def test_pointwise_with_every_size_of_tile():
             assert type(out.grad_fn).__name__ == "_PointwiseBackward"
 
 
+def test_pointwise_in_the_default_layout_with_every_size_of_tile():
+    for channels in range(1, 80, 3):
+        for width in range(12, 28, 3):
+            layer = with_whole_weights(ThinConv2d(channels + 1, 83 - channels, 1, width % 2 == 0))
+            x = images(2, channels + 1, 3, width).contiguous().requires_grad_()
+            out = assert_as_in_torch(layer, x)
+            assert type(out.grad_fn).__name__ == "_PlanarPointwiseBackward" and out.is_contiguous()
+
+
+@pytest.mark.parametrize("frozen", ["input", "weight", "bias"])
+def test_pointwise_in_the_default_layout_over_many_parts(frozen):
+    layer, x = with_whole_weights(ThinConv2d(9, 5, 1)), images(7, 9, 15, 15).contiguous()
+    for name, tensor in {"input": x, "weight": layer.weight, "bias": layer.bias}.items():
+        tensor.requires_grad_(name != frozen)
+    assert_as_in_torch(layer, x)
+
+
+def test_pointwise_in_the_default_layout_repeats_on_any_number_of_threads():
+    layer, x = ThinConv2d(9, 5, 1), torch.randn(7, 9, 15, 15, requires_grad=True)
+    grad, threads_before, by_threads = torch.randn(7, 5, 15, 15), torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            by_threads.append(results(layer, x, grad))
+    finally:
+        torch.set_num_threads(threads_before)
+    torch.testing.assert_close(*by_threads, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_compiled_network_runs_the_same_kernels(layout):
+    torch.compiler.reset()
+    parts = ThinConv2d(2, 8, 3), NormActPool(8, 2), PoolingNetwork(8), NormActPool(8, prelu=True)
+    eager = torch.nn.Sequential(*parts)
+    twin = copy.deepcopy(eager)
+    compiled = torch.compile(twin, fullgraph=True, backend="aot_eager")
+    for batch in 3, 5:  # the second makes the batch symbolic
+        x, grad = torch.randn(batch, 2, 12, 12).to(memory_format=layout), images(batch, 8, 6, 6)
+        ours, theirs = results(compiled, x, grad), results(eager, x, grad)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    torch.testing.assert_close(twin.state_dict(), eager.state_dict(), rtol=0, atol=0)
+
+
 POINTWISE = {  # batch, inputs, outputs, size
     "many parts": (9, 12, 12, 25),
     "several panels": (3, 100, 70, 9),

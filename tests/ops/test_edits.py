@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from prcn import ops
 from prcn.ops import PRCConv2d, cpu, reference
 from prcn.ops.backends import choice, self_check
-from prcn.ops.blocks import thin_conv
+from prcn.ops.blocks import kernel_calls
 from tests.emulator import emulated_cuda
 
 COPIES = itertools.count()
@@ -110,8 +110,8 @@ def test_a_kernel_that_was_built_wrongly_is_not_used(unchecked, monkeypatch, ker
 
 
 def test_a_wrong_kernel_of_a_block_is_not_used(unchecked, monkeypatch):
-    sound = thin_conv._pointwise_forward
-    monkeypatch.setattr(thin_conv, "_pointwise_forward", lambda *tensors: sound(*tensors) + 1)
+    sound = kernel_calls.pointwise_forward
+    monkeypatch.setattr(kernel_calls, "pointwise_forward", lambda *tensors: sound(*tensors) + 1)
     with pytest.warns(UserWarning, match="thin_conv.py failed its self-check"):
         torch.testing.assert_close(step(ops), step(ops, "reference"), rtol=1e-3, atol=1e-4)
 

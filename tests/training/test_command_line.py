@@ -199,23 +199,27 @@ def test_other_ways_to_train(tmp_path, data_root, flag):
     assert result_of(tmp_path)["backend"] == ("reference" if "reference" in flag else "cpu")
 
 
-def test_the_compile_switch_trains_the_same_model(tmp_path, data_root, monkeypatch):
+KERNELS_OF_A_STEP = "connectome_conv2d", "pointwise_forward", "norm_pool_forward"
+
+
+def test_the_compile_switch_trains_the_same_model(tmp_path, data_root, monkeypatch, capsys):
     graphs = []
 
     def counting_backend(graph, _):
         graphs.append(graph)
         return graph.forward
 
-    # A compiled run uses torch's small layers. So must its twin, or a near tie could flip a max.
-    monkeypatch.setattr("prcn.ops.blocks.fast_path.why_not_built", lambda library: "turned off")
     real = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **_: real(f, backend=counting_backend, fullgraph=True)
     )
     for switch in "true", "false":
-        flags = f"--model.compile={switch}", "--trainer.limit_train_batches=1"
+        flags = f"--model.compile={switch}", "--data.train_size=50", "--data.batch_size=20"
         prcn(*small_fit(data_root, epochs=1), *flags, f"--run_dir={tmp_path / switch}")
-    assert len(graphs) == 1
+    assert len(graphs) == 1  # none for the short last batch
+    assert all(f"prcn.{name}" in graphs[0].print_readable(False) for name in KERNELS_OF_A_STEP)
+    printed = capsys.readouterr().out
+    assert printed.count("Compiling the network") == printed.count("Compiled in") == 1
     weights = [checkpoint_of(tmp_path / switch)["state_dict"] for switch in ("true", "false")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 

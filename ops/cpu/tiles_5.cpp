@@ -1,0 +1,6 @@
+// The unrolled code of filters 5 wide. It takes most of a build, so each width compiles apart.
+#include "backward_tile.h"
+#include "forward_tile.h"
+
+DEFINE_TILES(5, 1)
+DEFINE_TILES(5, 2)
