@@ -1,6 +1,8 @@
 """Progress for a log file."""
 
 import time
+from functools import partial
+from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -11,19 +13,19 @@ class EpochLines(ProgressBar):
 
     def __init__(self) -> None:
         super().__init__()
-        self._is_enabled = True
+        self.is_enabled = True  # `LightningModule.print` reads it
         self._started = time.perf_counter()
         self._waiting_epoch: int | None = None
 
     def disable(self) -> None:
-        self._is_enabled = False
+        self.is_enabled = False
 
     def enable(self) -> None:
-        self._is_enabled = True
+        self.is_enabled = True
 
-    def print(self, *args: object, **kwargs: object) -> None:
-        if self._is_enabled:
-            print(*args, flush=True)
+    def print(self, *args: object, **kwargs: Any) -> None:
+        if self.is_enabled:
+            partial(print, flush=True)(*args, **kwargs)
 
     def _print_waiting_epoch(self, trainer: Trainer) -> None:
         """An epoch's training scores are logged after this callback's on_train_epoch_end."""

@@ -55,7 +55,10 @@ def _read_if_ordinary(norm: nn.BatchNorm2d, channels: int) -> _Norm | None:
         return None
     if not isinstance(momentum, float | int) or not norm.eps > 0:
         return None
-    return _Norm(*vectors, batches, float(momentum), float(norm.eps), norm.training)
+    weight, bias, mean, variance = vectors
+    return _Norm(
+        weight, bias, mean, variance, batches, float(momentum), float(norm.eps), norm.training
+    )
 
 
 class _NormActPool(torch.autograd.Function):

@@ -23,6 +23,7 @@ REMOVED = {
     "datamodules.image_folder": {"scan"},
     "datamodules.images": {"is_grey"},
     "lightning_modules.adapting": {"learn_from_first_batch"},
+    "lightning_modules.graph_rules": {"conditions"},
     "lightning_modules.schedulers": {
         "refusals_explained",
         "step_before_the_checkpoint",
@@ -37,7 +38,7 @@ REMOVED = {
     "ops.cuda.self_check": {"first_difference"},
     "ops.reference": {"depthwise"},
     "ops.shapes": {"pair", "require_fit"},
-    "ops.shortcuts": {"kernels_apply", "kernels_are_wanted"},
+    "ops.shortcuts": {"is_plain_call", "kernels_apply", "kernels_are_wanted"},
     "ops.surroundings": {"kernels_apply"},
     "ops.whole_layer": {"try_shortcut"},
     "report.curves": {"by_test_range", "by_train_size"},

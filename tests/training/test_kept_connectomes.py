@@ -3,6 +3,7 @@
 import pytest
 import torch
 from lightning import Callback, LightningModule, Trainer
+from torch.utils.data import DataLoader
 
 from prcn.lightning_modules.callbacks.kept_connectomes import KeepConnectomes
 from prcn.ops import PRCConv2d, connectome_conv2d
@@ -46,7 +47,7 @@ def fit(*callbacks):
         enable_progress_bar=False,
         **quiet,
     )
-    trainer.fit(Checked(), list(torch.randn(5, 1, 2, 4, 4)))
+    trainer.fit(Checked(), DataLoader(torch.randn(5, 2, 4, 4)))
     assert connectome_bits.KeptIndices.active is None
 
 
