@@ -41,7 +41,6 @@ gpu-check:
 	PYTHON=$(AT_HAND) bash scripts/gpu_check.sh
 
 bench: .venv/installed
-	$(BIN)/python train.py bench --against=1a991cb --suite all --rounds 5
 	$(BIN)/python train.py bench --suite operation steps resnet scaling --rounds 5
 	OMP_NUM_THREADS=1 $(BIN)/python train.py bench --suite exported
 	$(BIN)/python train.py bench --suite epoch --rounds 3

@@ -5,27 +5,35 @@ set -uo pipefail
 
 usage() {
   cat <<END
-usage: scripts/gpu_check.sh [--tests] [--bench] [FOLDER]
+usage: scripts/gpu_check.sh [--tests] [--bench] [--rehearse] [FOLDER]
 
-  --tests, --bench  run only that part; each is stopped after $limit seconds (GPU_CHECK_SECONDS)
+  --tests, --bench  run only that part; each ends within $limit seconds (GPU_CHECK_SECONDS)
+  --rehearse        try --bench on the CPU, at tiny sizes; the default FOLDER is a temporary one
   FOLDER            for the records and logs; default: \$OUT if it is set, else results/benchmarks
 END
 }
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
-limit=${GPU_CHECK_SECONDS:-450}
-folder=${OUT:-$root/results/benchmarks}
+limit=${GPU_CHECK_SECONDS:-540}
+folder=
+device=--device=cuda
 parts=()
 for argument in "$@"; do
   case $argument in
     --tests | --bench) parts+=("${argument#--}") ;;
+    --rehearse) device=--rehearse ;;
     -h | --help) usage && exit 0 ;;
     -*) usage >&2 && exit 2 ;;
     *) folder=$argument ;;
   esac
 done
+if [ "$device" = --rehearse ]; then
+  parts=(bench)
+  folder=${folder:-$(mktemp -d)}
+fi
 [ ${#parts[@]} -gt 0 ] || parts=(tests bench)
+folder=${folder:-${OUT:-$root/results/benchmarks}}
 mkdir -p "$folder" && folder=$(cd "$folder" && pwd) || exit 1
 cd "$root" || exit 1
 export PYTHONUNBUFFERED=1
@@ -35,12 +43,12 @@ step() {
   local log=$folder/$1 name=$2 left=$((deadline - SECONDS)) status=124
   {
     if ((left > 0)); then
-      timeout --foreground --kill-after=10 "$left" "${@:3}" 2>&1
+      timeout --foreground --signal=INT --kill-after=5 "$left" "${@:3}" 2>&1
       status=$?
     fi
     case $status in
       0) echo "passed" ;;
-      124) echo "FAILED: out of time" ;;
+      124 | 137) echo "FAILED: out of time, or killed" ;;
       *) echo "FAILED with status $status" ;;
     esac
     exit "$status"
@@ -80,12 +88,17 @@ run_tests() {
   done
 }
 
-# One at a time, the most important first. Compiling sixteen shapes would take half of the time.
+# One at a time, the most important first. Each must end by its percentage of the limit, so a slow
+# one cannot take the time of the rest. Compiling every shape would take half of the limit.
 run_bench() {
-  local bench=("$python" train.py bench --device=cuda --rounds=5 "--out=$folder")
-  step bench.log operation "${bench[@]}" --suite=operation --no-compile || failed=1
-  step bench.log replays "${bench[@]}" --suite=replays || failed=1
-  step bench.log steps "${bench[@]}" --suite=steps || failed=1
+  local entry suite percent rounds
+  for entry in "operation 30 5" "graphed 38 3" "steps 44 5" "replays 57 3" "jobs 80 3" \
+    "compiled 98 3"; do
+    read -r suite percent rounds <<<"$entry"
+    deadline=$((started + limit * percent / 100))
+    step bench.log "$suite" "$python" train.py bench "$device" "--suite=$suite" \
+      "--rounds=$rounds" --no-compile "--out=$folder" || failed=1
+  done
 }
 
 probe='
@@ -97,9 +110,12 @@ if problem:
 import cupy
 print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CuPy {cupy.__version__}")'
 
+[ "$device" != --rehearse ] || probe='print("A rehearsal on the CPU")'
+
 failed=0
 for part in "${parts[@]}"; do
-  deadline=$((SECONDS + limit))
+  started=$SECONDS
+  deadline=$((started + limit * 98 / 100))
   machine=$("$python" -c "$probe") || exit 1
   echo "$machine" | tee "$folder/$part.log"
   "run_$part"

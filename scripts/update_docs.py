@@ -3,18 +3,15 @@
 They lie between `<!-- name -->` and `<!-- end -->`.
 """
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
-from prcn.commands.bench import present
-from prcn.commands.report import paper, plots, tables
+from prcn.commands.report import paper, plots
 from prcn.commands.report.groups import Group, pool
 from prcn.commands.report.runs import read_runs
 from prcn.commands.report.tasks import TRAIN_SIZE
 
-from . import result_tables, warm_start_table
+from . import result_tables, speed_tables, warm_start_table
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
@@ -35,28 +32,6 @@ TUNED = [
     ("tuned", "ETH-80, held-out objects"),
 ]
 SMALL = [("runs", "ETH-80, random split"), ("runs", "ETH-80, held-out objects")]
-
-
-def _speed_headline(records: dict[str, Any]) -> str:
-    def row(work: str, over_plain: float | None, over_replaced: float | None) -> dict[str, str]:
-        return {
-            "speed-up": work,
-            "over plain PyTorch": present.as_factor(over_plain),
-            "over the convolution or network that it replaces": present.as_factor(over_replaced),
-        }
-
-    rows = []
-    for title, shapes in records["cpu"]["results"].items():
-        gains = present.mean_ratios(list(shapes.values()))
-        work = f"the operation, both passes, geometric mean of {len(shapes)} {title}s"
-        rows.append(row(work, gains["plain"], gains["Conv2d"]))
-    for task, step in records["cpu-steps"]["results"].items():
-        prc, convnet = step["PRC"]["ms"], present.fastest(step, "ConvNet")
-        assert convnet is not None
-        rows.append(
-            row(f"a training step on {task}", step["PRC, plain"]["ms"] / prc, convnet / prc)
-        )
-    return f"{tables.markdown(rows)}\n\nMeasured side by side on {records['cpu']['hardware']}."
 
 
 def read_studies() -> dict[str, list[Group]]:
@@ -93,15 +68,6 @@ def _accuracy_blocks(studies: dict[str, list[Group]]) -> dict[str, str]:
     }
 
 
-def _speed_blocks() -> dict[str, str]:
-    records = {
-        path.stem: json.loads(path.read_text()) for path in RESULTS.glob("benchmarks/*.json")
-    }
-    benchmarks = dict.fromkeys(["cpu-against", "cpu-resnet"], "No record has been taken yet.")
-    benchmarks |= {name: present.markdown(record) for name, record in records.items()}
-    return benchmarks | {"shapes": present.shape_table(), "speed": _speed_headline(records)}
-
-
 def updated(page: str, figures: dict[str, str]) -> str:
     def fill(match: re.Match[str]) -> str:
         return f"<!-- {match[1]} -->\n{figures[match[1]]}\n<!-- end -->"
@@ -111,7 +77,7 @@ def updated(page: str, figures: dict[str, str]) -> str:
 
 def main() -> None:
     studies = read_studies()
-    figures = _speed_blocks() | _accuracy_blocks(studies)
+    figures = speed_tables.blocks(RESULTS / "benchmarks") | _accuracy_blocks(studies)
     figures["warm-start"] = warm_start_table.markdown()
     figures["conversion"] = warm_start_table.headline()
     for path in PAGES:

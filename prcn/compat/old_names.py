@@ -80,6 +80,10 @@ def _now_in(module: str, names: str) -> dict[str, str]:
 
 # By the module as it is called today: the names that have left it, or were renamed.
 MOVED_NAMES = {
+    "prcn.commands.bench.epoch": _now_in(
+        "commands.bench.gpu_runs", "EpochStarts MNIST_IMAGES NoiseMNIST graphed_epochs"
+    ),
+    "prcn.commands.bench.present": _now_in("commands.bench.figures", "plot"),
     "prcn.commands.bench.steps": _now_in("commands.bench.workloads", "training_step"),
     "prcn.commands.sweep.parameters": {
         "LEAST_SHARE": "prcn.commands.sweep.parameters:LEAST_PROBABILITY"

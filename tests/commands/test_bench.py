@@ -1,6 +1,7 @@
 """The benchmark's checks and records. No test asserts a speed."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -12,6 +13,7 @@ from prcn.commands.bench import (
     contenders,
     epoch,
     exported,
+    gpu_runs,
     host,
     measure,
     operation,
@@ -19,9 +21,11 @@ from prcn.commands.bench import (
     present,
     resnet,
     steps,
+    suites,
 )
 from prcn.commands.bench.contenders import SHAPES, Shape
 from prcn.ops.cuda import runtime
+from scripts import speed_tables
 from tests.fixtures import ROOT
 from tests.running import prcn, refused
 
@@ -47,8 +51,8 @@ def test_the_other_suites(tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "BATCH", 2)
     monkeypatch.setattr(epoch, "STEPS", 1)
     monkeypatch.setattr(resnet, "TRAINING_BATCHES", {16: 2})
-    suites = "steps", "resnet", "epoch", "scaling", "sweeps"
-    prcn("bench", "--suite", *suites, f"--out={tmp_path}", *QUICKLY)
+    chosen = "steps", "resnet", "epoch", "scaling", "sweeps"
+    prcn("bench", "--suite", *chosen, f"--out={tmp_path}", *QUICKLY)
     results = {
         path.stem: json.loads(path.read_text())["results"] for path in tmp_path.glob("*.json")
     }
@@ -70,10 +74,40 @@ def test_the_exported_suite(tmp_path, monkeypatch):
     assert [list(timings) for timings in results.values()] == [["original", "G = 4"]] * 2
 
 
-def test_the_graphed_suite_times_each_epoch_but_the_first(monkeypatch):
-    monkeypatch.setattr(epoch, "MNIST_IMAGES", 64)
-    monkeypatch.setattr(epoch, "spread", len)
-    assert epoch.graphed_epochs(torch.device("cpu"), 2) == {"fit": 2, "fit with cuda_graph": 2}
+def test_a_graphed_run_times_each_epoch_but_the_first(monkeypatch):
+    monkeypatch.setattr(gpu_runs, "spread", lambda seconds: {"epochs": len(seconds)})
+    rows = dict(gpu_runs.graphed_rows(gpu_runs.Run(torch.device("cpu"), rounds=2, images=64)))
+    assert [timing["epochs"] for timing in rows.values()] == [2, 2]
+
+
+def test_a_rehearsal_gives_every_table_of_the_gpu(tmp_path, monkeypatch):
+    small = {"mean": Shape(9, 3, 4, 2, 3, 7, 3), "no mean": Shape(9, 3, 4, 2, 6, 7, 3)}
+    monkeypatch.setattr(suites, "SHAPES", small)
+    monkeypatch.setattr(suites, "AWKWARD_SHAPES", small)
+    monkeypatch.setattr(steps, "BATCH", 2)
+    monkeypatch.setattr(gpu_runs, "JOB_COUNTS", [2])
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    script = (ROOT / "scripts" / "gpu_check.sh").read_text()
+    chosen = re.findall(r'"(\w+) \d+ \d"', script)
+    prcn("bench", "--rehearse", "--suite", *chosen, f"--out={tmp_path}", *QUICKLY)
+
+    for path in (ROOT / "results" / "benchmarks").glob("cpu*.json"):
+        shutil.copy(path, tmp_path)
+    before = speed_tables.blocks(tmp_path)
+    assert "no GPU speed figure" in before["gpu-speed"] == before["gpu-records"]
+    for path in tmp_path.glob("rehearsal*.json"):
+        path.rename(path.with_stem(path.stem.replace("rehearsal", "cuda")))
+    after = speed_tables.blocks(tmp_path)
+    assert after["gpu-records"].count("### ") == after["gpu-records"].count("TF32 on") == 6
+    assert "runs of 3 epochs an hour" in after["gpu-records"]
+    assert "batch 1024, bfloat16" in after["gpu-speed"] and "step on MNIST" in after["gpu-speed"]
+
+
+def test_the_few_filter_workloads_run():
+    chosen = suites.Suites(torch.device("cpu"), 2, False, {})._workloads("few-filters")
+    for _title, _name, workload in chosen:
+        with workload.prepared() as (work, values):
+            assert all(tensor.isfinite().all() for tensor in (*work(), *values))
 
 
 def test_each_network_counts_in_its_better_layout():
@@ -112,20 +146,6 @@ def test_a_stopped_run_keeps_the_shapes_that_it_measured(tmp_path, monkeypatch):
     record = json.loads((tmp_path / "cpu-custom.json").read_text())
     assert list(record["results"]["shape"]) == ["1,3,4,2,3,7,3"]
     assert "stopped before its end" in present.markdown(record)
-
-
-def test_the_replays_suite_with_a_stand_in_for_graphs(monkeypatch):
-    monkeypatch.setattr(steps, "BATCH", 2)
-    for module in operation, steps:
-        monkeypatch.setattr(module, "as_graph", lambda work: work)
-    device = torch.device("cpu")
-    results = {
-        "shape": {"small": operation.replays(Shape(2, 3, 4, 2, 3, 7, 3), device, 2)},
-        "training step": {"MNIST": steps.replays(steps.TASKS["MNIST"], device, 2)},
-    }
-    header = {"suite": "replays", "hardware": "", "torch": "", "commit": None, "rounds": 2}
-    tables = present.markdown(header | {"results": results})
-    assert "pooling kernel" in tables and "PRC, plain" in tables
 
 
 @pytest.mark.parametrize("whole_layer", [False, True])
@@ -190,6 +210,8 @@ def test_against_runs_the_other_commits_code(checkout, tmp_path, capsys):
         (["--against=--output=x"], "no commit of this checkout"),
         (["--against=HEAD", "--suite=epoch"], "--against takes the suites"),
         (["--suite=host"], "needs --against"),
+        (["--suite=few-filters"], "needs --against"),
+        (["--rehearse"], "a folder outside results/"),
         (["--suite=replays"], "Add --device=cuda"),
         (["--suite=steps", "--shape=down"], "goes with the operation suite"),
         (["--rounds=1"], "at least 2, got 1"),

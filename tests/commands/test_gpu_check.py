@@ -48,13 +48,20 @@ def test_a_failed_step_fails_the_check_and_stops_no_other(start, tmp_path, part,
     assert log.count("FAILED with status 1") == 1 and log.count("] passed") >= 2
 
 
-def test_output_comes_while_a_step_runs_and_time_is_limited(start, tmp_path):
-    check = start("exec sleep 60", "--bench", GPU_CHECK_SECONDS="3")
+def test_output_comes_while_a_step_runs_and_each_step_has_its_time(start, tmp_path):
+    check = start('[[ "$*" != *=operation* ]] || exec sleep 60', "--bench", GPU_CHECK_SECONDS="10")
     first_step = next(line for line in check.stdout if line.startswith("[operation]"))
     assert f"--out={tmp_path / 'out'}" in first_step
     assert "out of time" not in (tmp_path / "out" / "bench.log").read_text()
-    assert "[steps] FAILED: out of time" in check.stdout.read()
+    rest = check.stdout.read()
+    assert "[operation] FAILED: out of time" in rest and "[compiled] passed" in rest
     assert check.wait() == 1
+
+
+def test_a_rehearsal_leaves_nothing_among_the_results(start, tmp_path):
+    check = start("", "--rehearse", TMPDIR=str(tmp_path))
+    assert check.communicate()[0].count("ran train.py bench --rehearse") == 6
+    assert not (tmp_path / "out").exists() and len(list(tmp_path.glob("*/bench.log"))) == 1
 
 
 def test_the_gpu_tests_and_the_benchmark_import_only_what_a_bare_machine_has():
@@ -66,6 +73,8 @@ import pytest, prcn.cli, prcn.bench
 from prcn.bench.steps import TASKS
 for task in TASKS.values():
     task.builder(task.prc_config)()
+import torch
+prcn.bench.gpu_runs.Run(torch.device("cpu"), rounds=2, images=64).timing()
 tests = "tests/ops", "tests/training/test_gpu.py", "tests/training/test_cuda_graph.py"
 sys.exit(pytest.main(["--collect-only", "-q", *tests]))
 """

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,13 +13,14 @@ from prcn.errors import SettingsError
 from prcn.ops.backends import choice
 from prcn.runs.environment import commit, hardware
 
-from . import against, measure, present, records
+from . import against, figures, measure, present, records
 from .contenders import AWKWARD_SHAPES, SHAPES, Shape
 from .suites import Suites
 
 SUITES = ("operation", "steps", "resnet", "epoch", "scaling", "sweeps")
-GPU_SUITES = (*SUITES, "replays", "graphed")
-SUITES_AGAINST = ("operation", "steps", "resnet", "host")
+GPU_SUITES = (*SUITES, "replays", "graphed", "jobs", "compiled")
+SUITES_AGAINST = ("operation", "steps", "resnet", "host", "few-filters")
+_RESULTS = Path("results/benchmarks")
 _SHAPE_FORMAT = "batch,C,F,CMP,out,size,kernel[,stride]"
 
 
@@ -32,7 +34,8 @@ def parse_shape(text: str) -> Shape:
             f"--shape takes {_SHAPE_FORMAT} or one of {', '.join(named)}; got {text!r}."
         )
     fields = "batch", "channels", "filters", "pool_size", "outputs", "size", "kernel", "stride"
-    return Shape(**dict(zip(fields, map(int, parts), strict=False)))
+    sizes: dict[str, Any] = dict(zip(fields, map(int, parts), strict=False))
+    return Shape(**sizes)
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
@@ -40,7 +43,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=[*GPU_SUITES, "exported", "host", "all"],
+        choices=[*GPU_SUITES, "exported", "host", "few-filters", "all"],
         help="default: operation; with replays on a GPU, and with steps under --against",
     )
     parser.add_argument(
@@ -62,13 +65,14 @@ def _parser(command: str) -> argparse.ArgumentParser:
         help="include torch.compile",
     )
     parser.add_argument(
-        "--out", type=Path, default="results/benchmarks", help="default: %(default)s"
+        "--rehearse", action="store_true", help="try a GPU's suites on the CPU, at tiny sizes"
     )
+    parser.add_argument("--out", type=Path, default=_RESULTS, help="default: %(default)s")
     return parser
 
 
 def _choose_suites(options: argparse.Namespace) -> list[str]:
-    on_gpu = options.device == "cuda"
+    on_gpu = options.device == "cuda" or options.rehearse
     if options.against is not None:
         possible = [suite for suite in SUITES_AGAINST if not (on_gpu and suite == "host")]
         default = ["operation"] if options.shape else ["operation", "steps"]
@@ -81,6 +85,8 @@ def _choose_suites(options: argparse.Namespace) -> list[str]:
     for suite in chosen:
         if suite == "host" and suite not in possible:
             raise SettingsError("The host suite needs --against=COMMIT and --device=cpu.")
+        if suite == "few-filters" and suite not in possible:
+            raise SettingsError("The few-filters suite needs --against=COMMIT.")
         if suite not in possible and options.against is not None:
             raise SettingsError(f"--against takes the suites {', '.join(possible)}; got {suite}.")
         if suite == "exported" and suite not in possible:
@@ -95,13 +101,15 @@ def _choose_suites(options: argparse.Namespace) -> list[str]:
 def _record(
     suite: str, header: records.Record, rows: Iterable[records.Row], options: argparse.Namespace
 ) -> None:
-    name = options.device if suite == "operation" else f"{options.device}-{suite}"
+    name = "rehearsal" if options.rehearse else options.device
+    if suite != "operation":
+        name += f"-{suite}"
     if options.shape and suite in ("operation", "replays", "against"):
         name += "-custom"
     path = options.out / f"{name}.json"
     torch.manual_seed(0)
     record = records.write(path, {"suite": suite} | header, rows)
-    present.plot(record, path.with_suffix(""))
+    figures.plot(record, path.with_suffix(""))
     print(f"\n{present.markdown(record)}\nWrote {path}", flush=True)
 
 
@@ -111,6 +119,8 @@ def run(command: str, arguments: list[str]) -> None:
     chosen = _choose_suites(options)
     if options.rounds < 2:
         raise SettingsError(f"--rounds must be at least 2, got {options.rounds}.")
+    if options.rehearse and options.out.resolve().is_relative_to(_RESULTS.parent.resolve()):
+        raise SettingsError("A rehearsal is no result. Give --out a folder outside results/.")
     if options.device == "cuda" and not torch.cuda.is_available():
         raise SettingsError("Torch sees no GPU here. Use --device=cpu.")
     other = None if options.against is None else against.find_commit(options.against)
@@ -118,13 +128,18 @@ def run(command: str, arguments: list[str]) -> None:
     choice.choose(device.type, device.type, torch.float32, 1)
 
     keep_freed_memory()  # as `fit` does, and for every contender alike
-    suites = Suites(device, options.rounds, options.compile, shapes)
+    suites = Suites(device, options.rounds, options.compile, shapes, options.rehearse)
     header: records.Record = {
         "hardware": hardware(device),
         "torch": str(torch.__version__),
         "commit": commit(),
         "rounds": options.rounds,
     }
+    if device.type == "cuda" or options.rehearse:
+        header["tf32"] = {
+            "cuDNN": torch.backends.cudnn.allow_tf32,
+            "matrix products": torch.backends.cuda.matmul.allow_tf32,
+        }
     if other:
         _record("against", header | {"against": other}, suites.rows_against(other, chosen), options)
         return

@@ -22,10 +22,15 @@ class Shape:
     kernel: int
     depth: int = 1  # layers in a row; each one's output is repeated to make the next one's input
     stride: int = 1
+    dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
-        require_positive(**vars(self))
+        require_positive(**self.sizes)
         output_count(self.maps, self.pool_size, self.outputs)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: size for name, size in vars(self).items() if name != "dtype"}
 
     @property
     def maps(self) -> int:
@@ -56,6 +61,21 @@ AWKWARD_SHAPES = {
     "stem": Shape(16, 3, 16, 2, 24, 112, 7, stride=2),
     "single": Shape(1, 128, 8, 2, 512, 28, 3),
     "last-batch": Shape(9, 48, 8, 4, 96, 16, 3),
+}
+
+# As in the tuned and the converted networks: 3×3 filters, few of them, and no mean.
+FEW_FILTER_SHAPES = {
+    f"{channels} channels, {size} pixels, G = {filters}": Shape(
+        batch, channels, filters, 2, channels * filters // 2, size, 3
+    )
+    for batch, channels, size, filters in [
+        (64, 20, 28, 4),
+        (64, 40, 14, 2),
+        (16, 64, 56, 4),
+        (16, 128, 28, 2),
+        (16, 256, 14, 4),
+        (16, 512, 7, 4),
+    ]
 }
 
 # Takes x, weight, bias, connectome, pool_size, outputs and stride.

@@ -1,10 +1,9 @@
-"""The benchmark of `fit` itself: its epochs against bare loops, and with a CUDA graph."""
+"""The benchmark of `fit` itself: its epochs against bare loops."""
 
 import copy
 import tempfile
 import time
 from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ from .steps import BATCH
 from .workloads import training_step
 
 STEPS = 200
-MNIST_IMAGES = 60_000
 
 
 class NoiseDigits(Digits):
@@ -37,11 +35,6 @@ class NoiseDigits(Digits):
             )
 
         return {"train": noise(self.training_images()), "test": noise(BATCH)}
-
-
-class NoiseMNIST(NoiseDigits):
-    def training_images(self) -> int:
-        return MNIST_IMAGES
 
 
 class BareLoops(Callback):
@@ -76,52 +69,20 @@ class BareLoops(Callback):
         self._resumed = time.perf_counter()
 
 
-def _flags(data: type, folder: str, device: torch.device, rounds: int) -> list[str]:
-    return [
-        "--config=quickstart",
-        f"--data={__name__}.{data.__name__}",
-        "--data.rotation=90",
-        f"--run_dir={folder}",
-        f"--trainer.max_epochs={rounds + 1}",
-        f"--trainer.accelerator={device.type}",
-        "--trainer.devices=1",
-    ]
-
-
 def epoch(device: torch.device, rounds: int) -> dict[str, Any]:
     from prcn.commands.fit import TrainingCLI
 
     with tempfile.TemporaryDirectory() as folder:
-        cli, loops = TrainingCLI("fit", _flags(NoiseDigits, folder, device, rounds)), BareLoops()
+        flags = [
+            "--config=quickstart",
+            f"--data={__name__}.NoiseDigits",
+            "--data.rotation=90",
+            f"--run_dir={folder}",
+            f"--trainer.max_epochs={rounds + 1}",
+            f"--trainer.accelerator={device.type}",
+            "--trainer.devices=1",
+        ]
+        cli, loops = TrainingCLI("fit", flags), BareLoops()
         cli.trainer.callbacks.insert(0, loops)  # type: ignore[attr-defined]
         cli.execute()
     return {name: spread(seconds[-rounds:]) for name, seconds in loops.seconds.items()}
-
-
-class EpochStarts(Callback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.times.append(time.perf_counter())
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.times.append(time.perf_counter())
-
-
-def graphed_epochs(device: torch.device, rounds: int) -> dict[str, Any]:
-    """Epochs of MNIST's size, without and then with --model.cuda_graph. The first is left out."""
-    from prcn.commands.fit import TrainingCLI
-
-    timings = {}
-    for name, switch in ("fit", False), ("fit with cuda_graph", True):
-        with tempfile.TemporaryDirectory() as folder:
-            flags = _flags(NoiseMNIST, folder, device, rounds)
-            cli, starts = (
-                TrainingCLI("fit", [*flags, f"--model.cuda_graph={switch}"]),
-                EpochStarts(),
-            )
-            cli.trainer.callbacks.insert(0, starts)  # type: ignore[attr-defined]
-            cli.execute()
-        timings[name] = spread([end - start for start, end in pairwise(starts.times[1:])])
-    return timings

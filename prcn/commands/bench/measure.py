@@ -72,8 +72,10 @@ def race(
     return {name: spread(seconds) for name, seconds in take_turns(timers, device, rounds).items()}
 
 
-def as_graph(work: Work) -> Work:
+def as_graph(work: Work, device: torch.device | None = None) -> Work:
     """Captures work on a GPU. A replay leaves out the host's share of its time."""
+    if device == torch.device("cpu"):  # a rehearsal
+        return work
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

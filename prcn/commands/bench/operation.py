@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,12 +24,13 @@ class Problem:
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         def whole_numbers(*size: int) -> Tensor:
-            return torch.randint(-3, 4, size, device=device).float()
+            return torch.randint(-3, 4, size, device=device).to(shape.dtype)
 
         self.shape, self.connectome = shape, torch.randperm(shape.maps, device=device)
         self.x = whole_numbers(shape.batch, shape.channels, shape.size, shape.size).requires_grad_()
         self.weight = whole_numbers(shape.maps, 1, shape.kernel, shape.kernel).requires_grad_()
-        self.bias = (self.connectome.argsort() % shape.pool_size / 256).requires_grad_()
+        place_in_pool = self.connectome.argsort() % shape.pool_size
+        self.bias = (place_in_pool / 256).to(shape.dtype).requires_grad_()
         per_output = shape.maps // shape.pool_size // shape.outputs
         out_shape = shape.batch, shape.outputs, shape.out_size, shape.out_size
         self.grad = whole_numbers(*out_shape) * per_output
@@ -57,7 +58,7 @@ class Problem:
 
     def passes_of(self, layer: nn.Module, layout: torch.memory_format) -> Work:
         """Both passes of a layer that a user might pick instead."""
-        layer.to(self.x.device, memory_format=layout)  # type: ignore[call-overload]
+        layer.to(self.x.device, self.x.dtype, memory_format=layout)  # type: ignore[call-overload]
         x, grad = (tensor.detach().to(memory_format=layout) for tensor in (self.x, self.grad))
         inputs = x.requires_grad_(), *layer.parameters()
         return lambda: torch.autograd.grad(layer(x), inputs, grad)
@@ -76,6 +77,9 @@ _RESULT_NAMES = "output", "input gradient", "weight gradient", "bias gradient"
 def check_values(problem: Problem, operations: dict[str, Operation]) -> None:
     if problem.shape.depth > 1:  # later layers' inputs are not whole, so near ties could flip
         problem = Problem(replace(problem.shape, depth=1), problem.x.device)
+    # bfloat16 rounds the biases away, and the ties that follow move the gradients.
+    is_exact = problem.shape.dtype == torch.float32
+    compared, tolerance = (_RESULT_NAMES, 1e-3) if is_exact else (_RESULT_NAMES[:1], 1e-2)
     # cuDNN's FFT and Winograd convolutions round differently.
     with torch.backends.cudnn.flags(enabled=False):
         expected = problem.both_passes(contenders.plain)
@@ -83,8 +87,9 @@ def check_values(problem: Problem, operations: dict[str, Operation]) -> None:
         if operation is contenders.plain and problem.x.is_cpu:
             continue  # the very code that gave `expected`
         actual = problem.both_passes(operation)
-        for what, ours, theirs in zip(_RESULT_NAMES, actual, expected, strict=True):
-            require_close(ours, theirs, f"The {what} of '{name}' on {problem.shape}")
+        for what, ours, theirs in zip(compared, actual, expected, strict=False):
+            what = f"The {what} of '{name}' on {problem.shape}"
+            require_close(ours.float(), theirs.float(), what, tolerance)
 
 
 def _measure(
@@ -98,7 +103,7 @@ def _measure(
     for name, result in results.items():
         result["peak_bytes"] = peak_bytes((work | others)[name], problem.x.device)
     return {
-        "shape": asdict(problem.shape),
+        "shape": problem.shape.sizes,
         "multiply_adds": problem.shape.multiply_adds,
         "contenders": results,
     }
@@ -106,7 +111,7 @@ def _measure(
 
 def _pool_alone(shape: Shape, device: torch.device, rounds: int) -> dict[str, Any]:
     size = shape.batch, shape.maps, shape.out_size, shape.out_size
-    maps = torch.randn(size, device=device, requires_grad=True)
+    maps = torch.randn(size, device=device, dtype=shape.dtype, requires_grad=True)
     connectome = torch.randperm(shape.maps, device=device)
     pool = partial(
         connectome_pool, maps, connectome, shape.pool_size, shape.outputs, backend=device.type
@@ -154,7 +159,7 @@ def replays(shape: Shape, device: torch.device, rounds: int) -> dict[str, Any]:
         name: partial(problem.both_passes, op) for name, op in operations.items()
     }
     work |= problem.rival_layers()
-    return race({name: as_graph(eager) for name, eager in work.items()}, device, rounds)
+    return race({name: as_graph(eager, device) for name, eager in work.items()}, device, rounds)
 
 
 def sweeps(device: torch.device, rounds: int) -> dict[str, Any]:
@@ -193,6 +198,6 @@ def scaling(device: torch.device, rounds: int) -> dict[str, Any]:
         check_values(problem, {"fused": contenders.fused})
         work[name] = partial(problem.both_passes, contenders.fused)
     return {
-        name: timing | {"peak_bytes": peak_bytes(work[name], device), "shape": asdict(shapes[name])}
+        name: timing | {"peak_bytes": peak_bytes(work[name], device), "shape": shapes[name].sizes}
         for name, timing in race(work, device, rounds).items()
     }

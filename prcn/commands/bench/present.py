@@ -1,13 +1,9 @@
-"""A benchmark record as Markdown tables and as a plot."""
+"""A benchmark record as Markdown tables."""
 
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from matplotlib.ticker import FormatStrFormatter, NullFormatter
 from tabulate import tabulate
-
-from prcn.commands.plotting import COLOURS, figure
 
 from .contenders import AWKWARD_SHAPES, SHAPES
 from .records import Record
@@ -90,15 +86,17 @@ def shape_table() -> str:
     )
 
 
+def _share_of_peak(row: Record, record: Record) -> str:
+    rate = 1000 * row["multiply_adds"] / row["contenders"]["fused"]["ms"]
+    return f"{rate / record['multiply_adds_per_second']:.0%}"
+
+
 def _limits(row: Record, record: Record) -> dict[str, str]:
     contenders, pool = row["contenders"], row["pool_alone"]
-    rate = 1000 * row["multiply_adds"] / contenders["fused"]["ms"]
-    arithmetic = rate / record["multiply_adds_per_second"]
     bandwidth = 1000 * pool["bytes"] / pool["ms"] / record["copy_bytes_per_second"]
     return {
         "peak MB, plain": _megabytes(contenders["plain"]),
         "peak MB, fused": _megabytes(contenders["fused"]),
-        "fused: share of multiply-add peak": f"{arithmetic:.0%}",
         "pool alone: share of copy bandwidth": f"{bandwidth:.0%}",
     }
 
@@ -107,18 +105,30 @@ def _each_time(timings: Record) -> dict[str, str]:
     return {name: _time(timing) for name, timing in timings.items()}
 
 
+def _label(title: str, name: str) -> str:
+    return name if title.endswith("shape") else f"{name}, {title}"
+
+
+def gain_table(record: Record) -> str:
+    """Of the operation suite: the fused operation's gain over each contender."""
+    rows = []
+    for title, shapes in record["results"].items():
+        for name, row in shapes.items():
+            share = {"of peak": _share_of_peak(row, record)}
+            rows.append({"shape": _label(title, name)} | _times(ratios(row)) | share)
+        means = _times(mean_ratios(list(shapes.values())))
+        rows.append({"shape": f"**geometric mean of these {len(shapes)}**"} | means)
+    return _table(rows)
+
+
 def _operation(record: Record) -> str:
-    parts = ["The fused operation's gain over:"]
     times, limits = [], []
     for title, shapes in record["results"].items():
-        gains = [{title: name} | _times(ratios(row)) for name, row in shapes.items()]
-        gains.append({title: "geometric mean"} | _times(mean_ratios(list(shapes.values()))))
-        parts.append(_table(gains))
         for name, row in shapes.items():
-            label = f"{name}, {title}" if title.startswith("batch") else name
-            times.append({"ms": label} | _each_time(row["contenders"]))
-            limits.append({"shape": label} | _limits(row, record))
-    return "\n\n".join([*parts, _table(times), _table(limits)])
+            times.append({"ms": _label(title, name)} | _each_time(row["contenders"]))
+            limits.append({"shape": _label(title, name)} | _limits(row, record))
+    parts = "The fused operation's gain over:", gain_table(record), _table(times), _table(limits)
+    return "\n\n".join(parts)
 
 
 def _steps(record: Record) -> str:
@@ -192,6 +202,36 @@ def _epoch(record: Record) -> str:
     )
 
 
+def _runs(record: Record) -> str:
+    runs = record["results"]
+    baseline = next(iter(runs.values()))
+    return _table(
+        [
+            {
+                "run": name,
+                "first epoch, ms": timing["first_ms"],
+                "later epochs, ms": _time(timing),
+                "gain": as_factor(baseline["ms"] / timing["ms"]),
+            }
+            for name, timing in runs.items()
+        ]
+    )
+
+
+def _jobs(record: Record) -> str:
+    return _table(
+        [
+            {
+                "jobs at once": name,
+                "an epoch, ms": _time(timing),
+                "epochs an hour": round(3_600_000 * timing["jobs"] / timing["ms"]),
+                f"runs of {record['rounds'] + 1} epochs an hour": timing["runs_per_hour"],
+            }
+            for name, timing in record["results"].items()
+        ]
+    )
+
+
 def _scaling(record: Record) -> str:
     shapes = record["results"]
     return _table(
@@ -223,6 +263,19 @@ def _sweeps(record: Record) -> str:
     return _table(rows)
 
 
+def method(record: Record) -> str:
+    facts = [record["hardware"], f"torch {record['torch']}"]
+    facts += [
+        f"TF32 {'on' if is_on else 'off'} in {where}"
+        for where, is_on in record.get("tf32", {}).items()
+    ]
+    if record["commit"]:
+        facts.append(f"commit {record['commit']}")
+    facts.append(f"medians of {record['rounds']} rounds, ± half the interquartile range.")
+    ending = " The run was stopped before its end." if record.get("unfinished") else ""
+    return "; ".join(facts) + ending
+
+
 def markdown(record: Record) -> str:
     tables = {
         "operation": _operation,
@@ -232,80 +285,10 @@ def markdown(record: Record) -> str:
         "against": _against,
         "replays": _replays,
         "epoch": _epoch,
-        "graphed": _epoch,
+        "graphed": _runs,
+        "compiled": _runs,
+        "jobs": _jobs,
         "scaling": _scaling,
         "sweeps": _sweeps,
     }
-    commit = f"; commit {record['commit']}" if record["commit"] else ""
-    method = (
-        f"{record['hardware']}; torch {record['torch']}{commit}; "
-        f"medians of {record['rounds']} rounds, ± half the interquartile range."
-    )
-    if record.get("unfinished"):
-        method += " The run was stopped before its end."
-    return f"{tables[record['suite']](record)}\n\n{method}"
-
-
-def _plot_operation(record: Record, path: Path) -> None:
-    groups = record["results"]
-    with figure(path, 9, 0.6 + 2.6 * len(groups)) as drawing:
-        for axes, (title, shapes) in zip(
-            drawing.subplots(len(groups), squeeze=False)[:, 0], groups.items(), strict=True
-        ):
-            names = list(next(iter(shapes.values()))["contenders"])
-            for number, name in enumerate(names):
-                timings = [row["contenders"][name] for row in shapes.values()]
-                at = [i + 0.85 * ((number + 0.5) / len(names) - 0.5) for i in range(len(shapes))]
-                errors = [
-                    [t["ms"] - t["ms_q1"] for t in timings],
-                    [t["ms_q3"] - t["ms"] for t in timings],
-                ]
-                style = {
-                    "label": name,
-                    "color": COLOURS[number % len(COLOURS)],
-                    "hatch": "////" if number >= len(COLOURS) else "",
-                    "error_kw": {"linewidth": 0.7, "marker": ""},
-                }
-                axes.bar(at, [t["ms"] for t in timings], 0.85 / len(names), yerr=errors, **style)
-            axes.set(yscale="log", ylabel="forward + backward (ms)", xlabel=title)
-            axes.set_xticks(range(len(shapes)), list(shapes))
-            axes.yaxis.set(
-                major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter()
-            )
-        drawing.legend(
-            *axes.get_legend_handles_labels(),
-            loc="outside upper center",
-            ncols=5,
-            title=record["hardware"],
-        )
-
-
-def _plot_sweeps(record: Record, path: Path) -> None:
-    sweeps = record["results"]
-    with figure(path, 8, 4.4) as drawing:
-        panels = drawing.subplots(2, len(sweeps), sharex="col", sharey="row")
-        for (time, memory), (axis, points) in zip(panels.T, sweeps.items(), strict=True):
-            values = [int(value) for value in points]
-            for name in next(iter(points.values()))["contenders"]:
-                timings = [point["contenders"][name] for point in points.values()]
-                time.plot(values, [t["ms"] for t in timings], label=name)
-                memory.plot(values, [(t["peak_bytes"] or float("nan")) / 1e6 for t in timings])
-            memory.set(xlabel=axis, xticks=values)
-        for axes, label in zip(
-            panels[:, 0], ("forward + backward (ms)", "peak memory (MB)"), strict=True
-        ):
-            axes.set(ylabel=label, yscale="log")
-            axes.yaxis.set(
-                major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter()
-            )
-        drawing.legend(
-            *time.get_legend_handles_labels(),
-            loc="outside upper center",
-            ncols=3,
-            title=record["hardware"],
-        )
-
-
-def plot(record: Record, path: Path) -> None:
-    if draw := {"operation": _plot_operation, "sweeps": _plot_sweeps}.get(record["suite"]):
-        draw(record, path)
+    return f"{tables[record['suite']](record)}\n\n{method(record)}"

@@ -129,5 +129,5 @@ def steps(device: torch.device, rounds: int, use_compile: bool) -> dict[str, Any
 
 def replays(task: Task, device: torch.device, rounds: int) -> dict[str, Any]:
     """Each whole step, with its optimiser, as one CUDA graph."""
-    work = _contenders(task, task.step(device, capturable=True), use_compile=False)
-    return race({name: as_graph(eager) for name, eager in work.items()}, device, rounds)
+    work = _contenders(task, task.step(device, capturable=device.type == "cuda"), use_compile=False)
+    return race({name: as_graph(eager, device) for name, eager in work.items()}, device, rounds)

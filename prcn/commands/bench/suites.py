@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import against, epoch, exported, operation, resnet, steps
-from .contenders import AWKWARD_SHAPES, SHAPES, Shape
+from . import against, epoch, exported, gpu_runs, operation, resnet, steps
+from .contenders import AWKWARD_SHAPES, FEW_FILTER_SHAPES, SHAPES, Shape
 from .host import WithoutLaunches
 from .records import Row
-from .workloads import Workload
+from .workloads import MixedLayer, Workload
 
 _GPU_BATCH = 1024
+_REHEARSAL_BATCH = 2
+_REHEARSAL_IMAGES = 150
 
 
 @dataclass(frozen=True)
@@ -20,21 +22,31 @@ class Suites:
     rounds: int
     use_compile: bool
     own_shapes: dict[str, Shape]
+    is_rehearsal: bool = False  # of the GPU's suites, small and on the CPU
 
     def shapes(self) -> Iterator[tuple[str, str, Shape]]:
         """Each with the title of its group and its name."""
         groups = {"shape": self.own_shapes or SHAPES}
-        if self.device.type == "cuda" and not self.own_shapes:
-            large = {name: replace(shape, batch=_GPU_BATCH) for name, shape in SHAPES.items()}
-            groups[f"batch {_GPU_BATCH}"] = large
+        if (self.device.type == "cuda" or self.is_rehearsal) and not self.own_shapes:
+            for ending, dtype in ("", torch.float32), (", bfloat16", torch.bfloat16):
+                groups[f"batch {_GPU_BATCH}{ending}"] = {
+                    name: replace(shape, batch=_GPU_BATCH, dtype=dtype)
+                    for name, shape in SHAPES.items()
+                }
         if not self.own_shapes:
             groups["awkward shape"] = AWKWARD_SHAPES
         for title, shapes in groups.items():
             for name, shape in shapes.items():
-                yield title, name, shape
+                if not self.is_rehearsal:
+                    yield title, name, shape
+                # On a CPU, torch has no `avg_pool3d` for bfloat16.
+                elif shape.dtype == torch.float32 or shape.maps == shape.pool_size * shape.outputs:
+                    yield title, name, replace(shape, batch=_REHEARSAL_BATCH)
 
     def rows(self, suite: str) -> Iterator[Row]:
         device, rounds = self.device, self.rounds
+        images = _REHEARSAL_IMAGES if self.is_rehearsal else gpu_runs.MNIST_IMAGES
+        run = gpu_runs.Run(device, rounds, images)
         match suite:
             case "operation":
                 for title, name, shape in self.shapes():
@@ -57,8 +69,11 @@ class Suites:
                 for name, timing in epoch.epoch(device, rounds).items():
                     yield (name,), timing
             case "graphed":
-                for name, timing in epoch.graphed_epochs(device, rounds).items():
-                    yield (name,), timing
+                yield from gpu_runs.graphed_rows(run)
+            case "jobs":
+                yield from gpu_runs.job_rows(run)
+            case "compiled":
+                yield from gpu_runs.compiled_rows(run)
             case "scaling":
                 for name, timing in operation.scaling(device, rounds).items():
                     yield (name,), timing
@@ -73,6 +88,13 @@ class Suites:
             case "operation":
                 for title, name, shape in self.shapes():
                     yield title, name, operation.Problem(shape, device).portable(device.type)
+            case "few-filters":
+                for name, shape in FEW_FILTER_SHAPES.items():
+                    problem = operation.Problem(shape, device)
+                    yield "few-filter shape", name, problem.portable(device.type)
+                for size in 14, 25:
+                    x = torch.randn(64, 24, size, size, device=device)
+                    yield 'a layer with mix="conv"', f"24 channels, {size} pixels", MixedLayer(x)
             case "steps":
                 for task in steps.TASKS.values():
                     yield "training step", task.prc_config, task.step(device)

@@ -86,6 +86,22 @@ class BothPasses:
 
 
 @dataclass
+class MixedLayer:
+    """Both passes of a small layer with `mix="conv"`, in torch's default layout."""
+
+    x: Tensor
+
+    @contextmanager
+    def prepared(self) -> Iterator[tuple[Work, tuple[Tensor, ...]]]:
+        torch.manual_seed(0)
+        channels = self.x.shape[1]
+        layer = prcn.PRCConv2d(channels, channels, 3, padding=1, G=4, CMP=2, mix="conv")
+        inputs = self.x.requires_grad_(), *layer.to(self.x.device).parameters()
+        grad = torch.randn_like(self.x)
+        yield lambda: torch.autograd.grad(layer(self.x), inputs, grad), (layer(self.x).detach(),)
+
+
+@dataclass
 class NetworkStep:
     """A training step, or inference if there is no optimiser."""
 
