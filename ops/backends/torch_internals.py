@@ -20,6 +20,7 @@ set_jit_trace = torch._C._set_tracing_state  # type: ignore[attr-defined]
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 is_functorch_wrapped = _functorch.is_functorch_wrapped_tensor
 is_batched_gradient = _functorch.is_legacy_batchedtensor
+is_zero_tensor = Tensor._is_zerotensor  # zeros that have no memory, as some gradients are
 has_global_hooks = _has_any_global_hook
 
 # The methods through which a convolution is called, and so can be made to compute otherwise.
@@ -50,11 +51,6 @@ def is_in_forward_mode() -> bool:
 def is_only_in_vmap() -> bool:
     transforms = {level.key() for level in _functorch.get_interpreter_stack() or []}
     return transforms == {_functorch.TransformType.Vmap}
-
-
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """True for zeros that have no memory, as some gradients are."""
-    return tensor._is_zerotensor()
 
 
 def version_of(tensor: Tensor) -> int:

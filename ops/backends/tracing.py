@@ -62,7 +62,7 @@ def is_plain_tensor(tensor: Tensor) -> bool:
     """True for a tensor that is no subclass, and whose memory holds its values."""
     if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
         return False
-    if torch.compiler.is_compiling():  # the dispatcher resolves the rest for an operator
+    if torch.compiler.is_dynamo_compiling():  # the dispatcher resolves the rest for an operator
         return True
     return not tensor.is_neg() and not torch_internals.is_zero_tensor(tensor)
 

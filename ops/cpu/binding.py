@@ -1,14 +1,16 @@
 """Calls into a compiled library with tensors and structs of 64-bit integers."""
 
-import ctypes
 import struct
-from typing import cast
+from ctypes import c_double, c_void_p
+from typing import Any
 
 from torch import Tensor
 
 from ..connectome import NOT_A_PERMUTATION
 from ..errors import LayerError
 from . import build
+
+_PASSED_AS_IS = {bytes, float, type(None)}
 
 
 def integers(*values: int) -> bytes:
@@ -22,23 +24,20 @@ def images(tensor: Tensor | None) -> bytes:
     return integers(tensor.data_ptr(), *tensor.shape[2:], *tensor.stride())
 
 
-def call(library: str, function: str, *arguments: Tensor | bytes | float | None) -> None:
+def call(library: str, function: str, *arguments: Any) -> None:
+    """Takes tensors, structs, floats and `None`."""
     loaded = build.load(library)
     if isinstance(loaded, build.BuildError):
         raise loaded
-    status = getattr(loaded, function)(*map(_to_c, arguments))  # the `Status` of runtime.h
+    entry = getattr(loaded, function)
+    if entry.argtypes is None:
+        entry.argtypes = [c_double if type(each) is float else c_void_p for each in arguments]
+    values = [each if type(each) in _PASSED_AS_IS else each.data_ptr() for each in arguments]
+    status = entry(*values)  # the `Status` of runtime.h
     if status == 1:
         raise LayerError(NOT_A_PERMUTATION)
     if status:
         raise MemoryError("The CPU kernel could not allocate its scratch memory.")
-
-
-def _to_c(value: Tensor | bytes | float | None) -> object:
-    if value is None or isinstance(value, bytes):
-        return value
-    if isinstance(value, float):
-        return ctypes.c_double(value)
-    return ctypes.c_void_p(cast(Tensor, value).data_ptr())  # isinstance is slow for tensors
 
 
 def why_not_built(library: str) -> str | None:
