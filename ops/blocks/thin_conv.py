@@ -27,7 +27,8 @@ from .fast_path import (
 
 _MOST_INPUTS_PER_OUTPUT = 128  # past this, torch is as fast, but for 1×1 kernels on wide vectors
 _MOST_PLANAR_WEIGHTS = 64 << 10
-_FEWEST_PLANAR_PIXELS = 36
+_MOST_PLANAR_WEIGHTS_PER_PIXEL = 512
+_FEWEST_PLANAR_PIXELS = 9
 
 
 def pointwise_kernel_suits(inputs: int, outputs: int) -> bool:
@@ -36,12 +37,14 @@ def pointwise_kernel_suits(inputs: int, outputs: int) -> bool:
 
 
 def _planar_kernel_suits(x: Tensor, weight: Tensor) -> bool:
-    """In the default layout, torch is as fast for a large weight, or an image of few pixels."""
+    """In the default layout, torch is as fast where the weight is large beside an image."""
+    pixels = x.shape[2] * x.shape[3]
     return (
         x.is_contiguous()
         and not is_channels_last(weight)
         and weight.numel() <= _MOST_PLANAR_WEIGHTS
-        and x.shape[2] * x.shape[3] >= _FEWEST_PLANAR_PIXELS
+        and weight.numel() <= _MOST_PLANAR_WEIGHTS_PER_PIXEL * pixels
+        and pixels >= _FEWEST_PLANAR_PIXELS
     )
 
 

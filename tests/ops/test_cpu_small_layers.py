@@ -66,6 +66,13 @@ def test_pointwise_in_the_default_layout_with_every_size_of_tile():
             assert type(out.grad_fn).__name__ == "_PlanarPointwiseBackward" and out.is_contiguous()
 
 
+@pytest.mark.parametrize("width", range(3, 12))
+def test_pointwise_in_the_default_layout_on_few_pixels(width):
+    x = images(5, 9, 3, width).contiguous().requires_grad_()
+    out = assert_as_in_torch(with_whole_weights(ThinConv2d(9, 21, 1)), x)
+    assert type(out.grad_fn).__name__ == "_PlanarPointwiseBackward"
+
+
 @pytest.mark.parametrize("frozen", ["input", "weight", "bias"])
 def test_pointwise_in_the_default_layout_over_many_parts(frozen):
     layer, x = with_whole_weights(ThinConv2d(9, 5, 1)), images(7, 9, 15, 15).contiguous()
