@@ -127,6 +127,8 @@ def run(command: str, arguments: list[str]) -> None:
     device = torch.device(options.device)
     choice.choose(device.type, device.type, torch.float32, 1)
 
+    if options.rehearse:
+        measure.sample_as_briefly_as_a_gpu()
     keep_freed_memory()  # as `fit` does, and for every contender alike
     suites = Suites(device, options.rounds, options.compile, shapes, options.rehearse)
     header: records.Record = {

@@ -69,6 +69,7 @@ class Run:
             accelerator=self.device.type,
             devices=1,
             max_epochs=self.rounds + 1,
+            limit_val_batches=0,
             gradient_clip_val=1.0,
             benchmark=self.compile,
             callbacks=starts,

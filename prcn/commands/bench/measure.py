@@ -23,6 +23,10 @@ Timer = Callable[[int], float]  # makes that many calls, and gives the seconds p
 _SHORTEST_SAMPLE = {"cpu": 0.2, "cuda": 0.05}
 
 
+def sample_as_briefly_as_a_gpu() -> None:
+    _SHORTEST_SAMPLE["cpu"] = min(_SHORTEST_SAMPLE.values())
+
+
 def seconds_per_call(work: Work, calls: int, device: torch.device) -> float:
     if device.type == "cuda":
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -52,11 +52,11 @@ class Suites:
                 for title, name, shape in self.shapes():
                     yield (title, name), operation.compare(shape, device, rounds, self.use_compile)
             case "replays":
-                for title, name, shape in self.shapes():
-                    yield (title, name), operation.replays(shape, device, rounds)
                 if not self.own_shapes:
                     for name, task in steps.TASKS.items():
                         yield ("training step", name), steps.replays(task, device, rounds)
+                for title, name, shape in self.shapes():
+                    yield (title, name), operation.replays(shape, device, rounds)
             case "steps":
                 yield from steps.rows(device, rounds, self.use_compile)
             case "resnet":
