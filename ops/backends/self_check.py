@@ -101,13 +101,13 @@ def operation_comparisons(kernels: Any, pool_size: int) -> Iterator[Comparison]:
     inputs, units = Inputs(), 4
     maps = units * pool_size
     # The scales are exact too. They show an edit that rounds or clips.
-    for batch, kernel, step, outputs, scale, layout in [
-        (17, (3, 3), 1, 4, 1.0, torch.channels_last),
-        (2, (3, 3), 1, 4, 1.0, torch.channels_last),
-        (1, (5, 5), 1, 2, 2.0**-12, torch.contiguous_format),
-        (2, (2, 3), 2, 1, 2.0**12, torch.contiguous_format),
+    for batch, width, kernel, step, outputs, scale, layout in [
+        (17, 6, (3, 3), 1, 4, 1.0, torch.channels_last),
+        (2, 15, (3, 3), 1, 4, 1.0, torch.channels_last),
+        (1, 6, (5, 5), 1, 2, 2.0**-12, torch.contiguous_format),
+        (2, 6, (2, 3), 2, 1, 2.0**12, torch.contiguous_format),
     ]:
-        x = (scale * inputs.numbers(batch, 2, 5, 7)).to(memory_format=layout)
+        x = (scale * inputs.numbers(batch, 2, 5, width)).to(memory_format=layout)
         weight, bias = inputs.numbers(maps, 1, *kernel), scale * inputs.numbers(maps)
         shape = conv_shape(x, weight, pool_size, outputs, *geometry_of(kernel, step, 1, step))
         yield from _conv_comparisons(kernels, inputs, shape, layout, x, weight, bias)

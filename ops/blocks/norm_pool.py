@@ -74,7 +74,10 @@ class _NormActPool(torch.autograd.Function):
         norm: _Norm,
         pool: int,
     ) -> Any:
-        rest = norm.running_mean, norm.running_var, norm.momentum, norm.eps, norm.training, pool
+        averages = norm.running_mean, norm.running_var
+        if not norm.training and torch.compiler.is_compiling():  # it would count as a write
+            averages = norm.running_mean.clone(), norm.running_var.clone()
+        rest = *averages, norm.momentum, norm.eps, norm.training, pool
         out, picked, statistics = kernel_calls.norm_pool_forward(x, weight, bias, slope, *rest)
         ctx.pool, ctx.eps = pool, norm.eps
         ctx.save_for_backward(x, weight, bias, slope, picked, statistics)
@@ -122,15 +125,18 @@ class NormActPool(nn.Module, HasBackend):
         )
         return _read_if_ordinary(norm, channels) if applies else None
 
+    def _in_one_kernel(self, x: Tensor, norm: _Norm) -> Tensor:
+        activation = self.activation
+        slope = activation.weight if isinstance(activation, nn.PReLU) else None
+        x = channels_last(x)
+        out: Tensor = _NormActPool.apply(x, norm.weight, norm.bias, slope, norm, self.pool)
+        if norm.training:
+            norm.batches.add_(1)
+        return out
+
     def forward(self, x: Tensor) -> Tensor:
         if (norm := self._norm_for_kernel(x)) is not None:
-            activation = self.activation
-            slope = activation.weight if isinstance(activation, nn.PReLU) else None
-            x = channels_last(x)
-            out: Tensor = _NormActPool.apply(x, norm.weight, norm.bias, slope, norm, self.pool)
-            if norm.training:
-                norm.batches.add_(1)
-            return out
+            return self._in_one_kernel(x, norm)
         x = self.activation(self.norm(x))
         return F.max_pool2d(x, self.pool) if self.pool > 1 else x
 
@@ -148,11 +154,18 @@ def _comparisons(pool: int, prelu: bool) -> Iterator[self_check.Comparison]:
     inputs, results = self_check.Inputs(), []
     x = channels_last(inputs.numbers(2, 20, 2 * pool, 2 * pool).float()).requires_grad_()
     grad = inputs.numbers(2, 20, 2, 2)
-    for backend in "cpu", "reference":
-        block = NormActPool(20, pool, prelu, backend).float()
+
+    def by_kernel(block: NormActPool, x: Tensor) -> Tensor:
+        """Past the rule, which a compiler that is at work would make refuse."""
+        norm = _read_if_ordinary(block.norm, 20)
+        assert norm is not None
+        return block._in_one_kernel(x, norm)
+
+    for run in by_kernel, NormActPool.forward:
+        block = NormActPool(20, pool, prelu, "reference").float()
         block.norm.bias.data.fill_(0.31)  # so that no pixel lies on the activation's kink
-        trained = self_check.with_gradients(block(x), [x, *block.parameters()], grad)
+        trained = self_check.with_gradients(run(block, x), [x, *block.parameters()], grad)
         with torch.no_grad():
-            results.append([*trained, *block.buffers(), block.eval()(x)])
+            results.append([*trained, *block.buffers(), run(block.eval(), x)])
     for actual, expected in zip(*results, strict=True):
         yield "result", actual, expected

@@ -24,11 +24,12 @@ def fuses(shape: ConvShape) -> bool:
 
 
 def conv_winner_count(shape: ConvShape) -> int:
-    """The operator's room for winners: a byte per unit and pixel, idle lanes included."""
+    """The operator's room for winners: a byte per unit and pixel, idle lanes included.
+
+    Graphs in torch's compiler cache hold this size, so it must stay as it is.
+    """
     room = _vector_pixels(shape) * shape.units * LANES
-    # strips.h stores at most 3 bits a lane, and fills over 40% of the lanes.
-    for_strips = room - room // 16 + 3 * _WINNER_SLACK
-    return _larger(room, _larger(for_strips, winner_bytes(shape)))
+    return _larger(room, winner_bytes(shape))
 
 
 def winner_bytes(shape: ConvShape) -> int:

@@ -35,7 +35,7 @@ struct StripPlan {
     const bool keeps_size = s.stride_h * s.stride_w == 1 && s.pad_top == 1 && s.pad_left == 1 &&
                             s.out_h == x.height && s.out_w == x.width;
     const bool fits = s.out_h >= 2 && s.out_w <= 256 && s.pool_size <= 8;
-    return is_3x3 && keeps_size && fits && is_faster_than_packing();
+    return is_3x3 && keeps_size && fits && winners_fit() && is_faster_than_packing();
   }
 
   // By measurement. Packing fills every lane, but costs most for few images or few filters.
@@ -54,6 +54,10 @@ struct StripPlan {
   // a MaskRun before the first, and less than two past the last.
   i64 masks_per_plane() const { return s.out_h * strips; }
   i64 masks_per_unit() const { return bits * masks_per_plane(); }
+  bool winners_fit() const {  // in a byte per unit and pixel
+    const i64 masks = s.batch * s.units() * masks_per_unit() + 3 * MASK_RUN;
+    return masks * (i64)sizeof(Mask) <= s.batch * s.units() * s.out_h * s.out_w;
+  }
   i64 first_winner(const Band& band) const {
     return MASK_RUN + band.image * s.units() * masks_per_unit() + band.rows.begin * strips;
   }

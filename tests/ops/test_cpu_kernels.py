@@ -78,7 +78,7 @@ def test_winners_of_every_number_of_bits(pool_size):
 def test_strips_of_every_width_and_few_rows(pool_size, layout):
     for width in range(7, 35):
         sizes = {"filters": pool_size, "pool_size": pool_size, "size": (2 + width % 3, width)}
-        check(Case(batch=2, channels=4, outputs=4 if width % 2 else 2, **sizes), layout)
+        check(Case(batch=7, channels=16, outputs=16 if width % 2 else 8, **sizes), layout)
 
 
 @pytest.mark.parametrize("needed", [(0,), (1,), (2,), (1, 2)])

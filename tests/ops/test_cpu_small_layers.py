@@ -107,6 +107,15 @@ def test_a_compiled_network_runs_the_same_kernels(layout):
     torch.testing.assert_close(twin.state_dict(), eager.state_dict(), rtol=0, atol=0)
 
 
+def test_a_compiled_pass_in_eval_mode_leaves_a_waiting_backward_pass_alone():
+    torch.compiler.reset()
+    block, x = NormActPool(8, 2).eval(), images(2, 8, 4, 4)
+    waiting = block(x)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(block, backend="aot_eager")(x), waiting)
+    waiting.sum().backward()
+
+
 POINTWISE = {  # batch, inputs, outputs, size
     "many parts": (9, 12, 12, 25),
     "several panels": (3, 100, 70, 9),

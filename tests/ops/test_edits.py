@@ -15,6 +15,7 @@ from prcn import ops
 from prcn.ops import PRCConv2d, cpu, reference
 from prcn.ops.backends import choice, self_check
 from prcn.ops.blocks import kernel_calls
+from prcn.ops.blocks.norm_pool import NormActPool
 from tests.emulator import emulated_cuda
 
 COPIES = itertools.count()
@@ -107,6 +108,22 @@ def test_a_kernel_that_was_built_wrongly_is_not_used(unchecked, monkeypatch, ker
     monkeypatch.setattr(cpu, kernel, lambda *arguments: sound(*arguments).flip(1))
     with pytest.warns(UserWarning, match="cpu back end failed its self-check"):
         assert choice.choose("auto", "cpu", torch.float32, 2) == "reference"
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_wrong_norm_kernel_is_not_used_whoever_calls_first(unchecked, monkeypatch, is_compiled):
+    sound = kernel_calls.norm_pool_forward
+
+    def wrong(*arguments):
+        out, *rest = sound(*arguments)
+        return out + 1, *rest
+
+    monkeypatch.setattr(kernel_calls, "norm_pool_forward", wrong)
+    torch.compiler.reset()
+    block, x = NormActPool(8, 2), torch.randn(2, 8, 4, 4).to(memory_format=torch.channels_last)
+    with pytest.warns(UserWarning, match="norm_pool.py failed its self-check"):
+        out = (torch.compile(block, backend="eager") if is_compiled else block)(x)
+    torch.testing.assert_close(out, NormActPool(8, 2, backend="reference")(x))
 
 
 def test_a_wrong_kernel_of_a_block_is_not_used(unchecked, monkeypatch):
