@@ -3,11 +3,12 @@
 import csv
 import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from prcn.commands.report import tables
-from prcn.commands.report.groups import Group
+from prcn.commands.report.groups import Group, difference
 
 Cast = dict[str, Group]  # a task's models, by their part
 
@@ -35,6 +36,15 @@ _TAKEN_AWAY = {
     "separable": "the max",
     "maxout": "the depthwise expansion and the wiring",
     "ConvNet": "all of them",
+}
+LEVELS = {  # of the paper's Figures 3 and 4
+    "rotation": ["MNIST", "MNIST, ±30°", "MNIST, ±60°", "MNIST, ±90°"],
+    "rotation and shift": [
+        "MNIST",
+        "MNIST, ±30°, ±4 pixels",
+        "MNIST, ±60°, ±8 pixels",
+        "MNIST, ±90°, ±12 pixels",
+    ],
 }
 _LEAD = "PRC-NPTN's lead"
 
@@ -129,11 +139,49 @@ def parts(tuned: list[Group]) -> str:
     return tables.markdown(rows)
 
 
+def _slopes(by_level: list[Group]) -> list[float]:
+    """Each seed's least-squares change of accuracy from one level to the next."""
+    by_seed = defaultdict(list)
+    for group in by_level:
+        for run, score in zip(group.runs, group.scores(), strict=True):
+            by_seed[run["seed"]].append(score)
+    levels = range(len(by_level))
+    return [statistics.linear_regression(levels, scores).slope for scores in by_seed.values()]
+
+
+def trends(groups: list[Group]) -> str:
+    """PRC-NPTN's lead over the ConvNet at each level, and the slope of that lead."""
+    casts, rows = dict(_casts(groups)), []
+    for transformation, tasks in LEVELS.items():
+        prc, convnet = ([casts[task][part] for task in tasks] for part in ("PRC-NPTN", "ConvNet"))
+        row = {"transformation": transformation}
+        for level, (ours, theirs) in enumerate(zip(prc, convnet, strict=True)):
+            gap, _ = difference(ours.scores(), theirs.scores())
+            row[f"lead at level {level}"] = f"{gap:+.2f}"
+        slope, margin = difference(_slopes(prc), _slopes(convnet))
+        assert margin is not None
+        row["growth per level"] = f"{slope:+.2f} [{slope - margin:+.2f}, {slope + margin:+.2f}]"
+        rows.append(row)
+    return tables.markdown(rows)
+
+
+def _add_savings(rows: list[dict[str, str]], groups: list[Group]) -> None:
+    """As in the paper's Table 2: against the plain ConvNet of the same architecture, B or C."""
+    runs = {group.model: group.runs[0] for group in groups}
+    for row in rows:
+        own = runs[row["model"]]
+        convnet = runs["ConvNet B" if " B" in row["model"] else "ConvNet C"]
+        row["factor"] = f"{convnet['parameters'] / own['parameters']:.2f}×"
+        row["reduction"] = f"{convnet['filters'] / own['filters']:.2f}×"
+
+
 def by_task(groups: list[Group]) -> str:
     sections = []
     for task, rows in tables.by_task(groups, None).items():
         for row in rows:
             del row["seconds"]  # the runs come from several machines
+        if any(row.get("paper %") for row in rows):
+            _add_savings(rows, [group for group in groups if group.task == task])
         sections.append(f"### {task}\n\n{tables.markdown(rows)}")
     return "\n\n".join(sections)
 

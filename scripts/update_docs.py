@@ -54,6 +54,7 @@ def _accuracy_blocks(studies: dict[str, list[Group]]) -> dict[str, str]:
         "schedules": result_tables.against_convnet(studies, SCHEDULES),
         "parts": result_tables.parts(tuned),
         "leads": result_tables.leads([papers], ("ConvNet", "NPTN")),
+        "trends": result_tables.trends(papers),
         "wiring": result_tables.leads([papers, tuned], ("identity",)),
         "few-images": result_tables.leads([studies["few-images"]], ("ConvNet", "separable")),
         "beyond-range": result_tables.leads([studies["beyond-range"]], ("ConvNet", "separable")),
@@ -66,6 +67,15 @@ def _accuracy_blocks(studies: dict[str, list[Group]]) -> dict[str, str]:
         "grid": result_tables.grid(studies["grid"]),
         "search": result_tables.search(studies["search"]),
     }
+
+
+def _draw_the_papers_figures(groups: list[Group]) -> None:
+    equal_sized = [group for group in groups if group.model != "ConvNet (512)"]
+    equal_sized.sort(key=lambda group: paper.identify(group.settings)[0])
+    for number, tasks in enumerate(result_tables.LEVELS.values(), start=3):
+        chosen = [group for group in equal_sized if group.task in tasks]
+        ((_, picture),) = plots.errors_by_level(chosen, RESULTS)
+        print(f"Wrote {picture.replace(RESULTS / f'figure-{number}.png')}")
 
 
 def updated(page: str, figures: dict[str, str]) -> str:
@@ -82,9 +92,9 @@ def main() -> None:
     figures["conversion"] = warm_start_table.headline()
     for path in PAGES:
         path.write_text(updated(path.read_text(encoding="utf-8"), figures), encoding="utf-8")
+    _draw_the_papers_figures(studies["runs"])
     for _, picture in (
         *plots.accuracies(studies["runs"] + studies["tuned"], RESULTS),
-        *plots.errors_by_level(studies["runs"], RESULTS),
         *plots.heat_maps(studies["grid"], RESULTS),
     ):
         print(f"Wrote {picture}")
