@@ -92,6 +92,7 @@ run_tests() {
 # one cannot take the time of the rest. Compiling every shape would take half of the limit.
 run_bench() {
   local entry suite percent rounds
+  local -x TORCH_LOGS=recompiles
   for entry in "operation 35 5" "graphed 42 3" "steps 48 5" "replays 59 3" "jobs 81 3" \
     "compiled 98 3"; do
     read -r suite percent rounds <<<"$entry"

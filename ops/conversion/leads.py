@@ -20,7 +20,8 @@ from .attachments import Convolution
 from .patches import Patches
 
 _SCALE_OF_OTHER_FILTERS = 0.1
-_BIAS_MARGIN = 4  # standard deviations; what follows a ReLU has long tails
+# In standard deviations of a lead. With more, the other maps never win. A ReLU leaves long tails.
+_BIAS_MARGIN, _BIAS_MARGIN_AFTER_RELU = 3, 4
 _MOST_NEGATIVE_SHARE = 0.1  # up to this an input counts as positive, as after SiLU or GELU
 _ASCENT_STEPS, _ASCENT_RATE = 100, 0.05
 _TINY = 1e-30
@@ -79,12 +80,12 @@ def set_leads(layer: PRCConv, conv: Convolution, patches: Patches) -> Tensor:
     weight[lead_maps] = filters[is_used]
     layer.weight.copy_(weight.view_as(layer.weight))
     if layer.bias is not None:
-        by_channel = weight.unflatten(0, (-1, layer.G))
-        mean = (by_channel * patches.mean.unsqueeze(1)).sum(2).flatten()
-        variance = (by_channel @ patches.covariance * by_channel).sum(2).clamp(min=0).flatten()
-        lead = lead_maps[by_unit][unit_of_map]  # of each map's unit
-        floor = mean[lead] - mean - _BIAS_MARGIN * (variance[lead] + variance).sqrt()
-        layer.bias.copy_(floor.index_fill(0, lead_maps, 0))
+        mean = (filters * patches.mean.unsqueeze(1)).sum(2)
+        variance = (filters @ patches.covariance * filters).sum(2).clamp(min=0)
+        is_positive = patches.negative_share <= _MOST_NEGATIVE_SHARE
+        margin = _BIAS_MARGIN_AFTER_RELU if is_positive else _BIAS_MARGIN
+        floor_of_unit = (mean - margin * variance.sqrt())[is_used][by_unit]
+        layer.bias.copy_(floor_of_unit[unit_of_map].index_fill(0, lead_maps, 0))
     return shares[is_used][by_unit].unflatten(0, (conv.groups, -1))
 
 

@@ -95,9 +95,8 @@ def graphed_epochs(device: torch.device, rounds: int) -> dict[str, Any]:
 
 
 def compiled_rows(run: Run) -> Iterator[Row]:
-    """If the run stalls, the log shows where, and whether it compiled again."""
+    """If the run stalls, the log shows where. TORCH_LOGS=recompiles adds each new compilation."""
     yield ("fit with cuda_graph",), run.timing()
-    torch._logging.set_logs(recompiles=True)
     faulthandler.dump_traceback_later(_SECONDS_TO_A_STALL, repeat=True, file=sys.__stderr__ or 2)
     try:
         timing = replace(run, compile=True).timing()
