@@ -156,7 +156,7 @@ def _comparisons(pool: int, prelu: bool) -> Iterator[self_check.Comparison]:
     grad = inputs.numbers(2, 20, 2, 2)
 
     def by_kernel(block: NormActPool, x: Tensor) -> Tensor:
-        """Past the rule, which a compiler that is at work would make refuse."""
+        """Not through `forward`, which would skip the kernel while torch is compiling."""
         norm = _read_if_ordinary(block.norm, 20)
         assert norm is not None
         return block._in_one_kernel(x, norm)

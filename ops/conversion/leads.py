@@ -64,6 +64,10 @@ def match_leads(connectome: Tensor, G: int, CMP: int) -> list[list[int]]:
     return leads
 
 
+def _is_positive(patches: Patches) -> bool:
+    return patches.negative_share <= _MOST_NEGATIVE_SHARE
+
+
 def set_leads(layer: PRCConv, conv: Convolution, patches: Patches) -> Tensor:
     """Sets the filters and biases. Returns the mix that suits them, as (groups, units, outputs)."""
     connectome = layer.connectome.cpu()
@@ -82,8 +86,7 @@ def set_leads(layer: PRCConv, conv: Convolution, patches: Patches) -> Tensor:
     if layer.bias is not None:
         mean = (filters * patches.mean.unsqueeze(1)).sum(2)
         variance = (filters @ patches.covariance * filters).sum(2).clamp(min=0)
-        is_positive = patches.negative_share <= _MOST_NEGATIVE_SHARE
-        margin = _BIAS_MARGIN_AFTER_RELU if is_positive else _BIAS_MARGIN
+        margin = _BIAS_MARGIN_AFTER_RELU if _is_positive(patches) else _BIAS_MARGIN
         floor_of_unit = (mean - margin * variance.sqrt())[is_used][by_unit]
         layer.bias.copy_(floor_of_unit[unit_of_map].index_fill(0, lead_maps, 0))
     return shares[is_used][by_unit].unflatten(0, (conv.groups, -1))
@@ -102,7 +105,7 @@ def _factorise(
     count, gain = is_used.shape[1], 1
     if can_be_signed:
         filters = _strongest_filters(energy, metric, count)
-    elif patches.negative_share <= _MOST_NEGATIVE_SHARE:
+    elif _is_positive(patches):
         filters = _strongest_positive_filters(energy, metric, is_used)
     else:
         half = _strongest_filters(energy, metric, (count + 1) // 2)

@@ -99,6 +99,7 @@ def test_a_rehearsal_gives_every_table_of_the_gpu(tmp_path, monkeypatch):
         path.rename(path.with_stem(path.stem.replace("rehearsal", "cuda")))
     after = speed_tables.blocks(tmp_path)
     assert after["gpu-records"].count("### ") == after["gpu-records"].count("TF32 on") == 6
+    assert "pooling kernel" in after["cuda-replays"] and "PRC, plain" in after["cuda-replays"]
     assert "runs of 3 epochs an hour" in after["gpu-records"]
     assert "batch 1024, bfloat16" in after["gpu-speed"] and "step on MNIST" in after["gpu-speed"]
 

@@ -2,11 +2,23 @@
 
 from pathlib import Path
 
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
 from prcn.commands.plotting import COLOURS, figure
 
 from .records import Record
+
+
+def _log_y_axis(axes: Axes, label: str) -> None:
+    axes.set(yscale="log", ylabel=label)
+    axes.yaxis.set(major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter())
+
+
+def _add_legend(drawing: Figure, axes: Axes, title: str, columns: int) -> None:
+    entries = axes.get_legend_handles_labels()
+    drawing.legend(*entries, loc="outside upper center", ncols=columns, title=title)
 
 
 def _plot_operation(record: Record, path: Path) -> None:
@@ -30,17 +42,10 @@ def _plot_operation(record: Record, path: Path) -> None:
                     "error_kw": {"linewidth": 0.7, "marker": ""},
                 }
                 axes.bar(at, [t["ms"] for t in timings], 0.85 / len(names), yerr=errors, **style)
-            axes.set(yscale="log", ylabel="forward + backward (ms)", xlabel=title)
+            _log_y_axis(axes, "forward + backward (ms)")
+            axes.set_xlabel(title)
             axes.set_xticks(range(len(shapes)), list(shapes))
-            axes.yaxis.set(
-                major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter()
-            )
-        drawing.legend(
-            *axes.get_legend_handles_labels(),
-            loc="outside upper center",
-            ncols=5,
-            title=record["hardware"],
-        )
+        _add_legend(drawing, axes, record["hardware"], columns=5)
 
 
 def _plot_sweeps(record: Record, path: Path) -> None:
@@ -57,16 +62,8 @@ def _plot_sweeps(record: Record, path: Path) -> None:
         for axes, label in zip(
             panels[:, 0], ("forward + backward (ms)", "peak memory (MB)"), strict=True
         ):
-            axes.set(ylabel=label, yscale="log")
-            axes.yaxis.set(
-                major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter()
-            )
-        drawing.legend(
-            *time.get_legend_handles_labels(),
-            loc="outside upper center",
-            ncols=3,
-            title=record["hardware"],
-        )
+            _log_y_axis(axes, label)
+        _add_legend(drawing, time, record["hardware"], columns=3)
 
 
 def plot(record: Record, path: Path) -> None:
