@@ -36,7 +36,7 @@ def run_python(page):
 
 def test_python_examples():
     assert run_python(ROOT / "README.md")["features"].shape == (8, 32, 28, 28)
-    assert run_python(ROOT / "docs" / "layer.md")["resnet"].conversion_report.replaced
+    assert run_python(ROOT / "docs" / "layer.md")["model"][0].weight.grad.any()
     assert run_python(ROOT / "docs" / "convert.md")["warm"].conversion_report.replaced
 
 
