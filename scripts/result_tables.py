@@ -46,6 +46,7 @@ LEVELS = {  # of the paper's Figures 3 and 4
         "MNIST, ±90°, ±12 pixels",
     ],
 }
+FAMILY = ("PRC-NPTN (36, 1)", "PRC-NPTN (18, 2)", "PRC-NPTN (12, 3)", "PRC-NPTN (9, 4)")
 _LEAD = "PRC-NPTN's lead"
 
 
@@ -161,6 +162,18 @@ def trends(groups: list[Group]) -> str:
         slope, margin = difference(_slopes(prc), _slopes(convnet))
         assert margin is not None
         row["growth per level"] = f"{slope:+.2f} [{slope - margin:+.2f}, {slope + margin:+.2f}]"
+        rows.append(row)
+    return tables.markdown(rows)
+
+
+def family_leads(groups: list[Group], rival: str) -> str:
+    """Each equal-sized PRC-NPTN's lead at each level."""
+    found = {(group.task, group.model): group for group in groups}
+    rows = []
+    for task in dict.fromkeys(itertools.chain(*LEVELS.values())):
+        row = {"task": task}
+        for model in FAMILY:
+            row[model] = tables.against(found[task, model], found[task, rival])
         rows.append(row)
     return tables.markdown(rows)
 

@@ -55,6 +55,7 @@ def _accuracy_blocks(studies: dict[str, list[Group]]) -> dict[str, str]:
         "parts": result_tables.parts(tuned),
         "leads": result_tables.leads([papers], ("ConvNet", "NPTN")),
         "trends": result_tables.trends(papers),
+        "convnet-fc": result_tables.family_leads(papers, "ConvNet FC"),
         "wiring": result_tables.leads([papers, tuned], ("identity",)),
         "few-images": result_tables.leads([studies["few-images"]], ("ConvNet", "separable")),
         "beyond-range": result_tables.leads([studies["beyond-range"]], ("ConvNet", "separable")),
